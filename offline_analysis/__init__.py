@@ -1,0 +1,1 @@
+"""Preprocessing, GLMs, inference, the three studies and their reports."""

@@ -1,0 +1,1 @@
+"""Volume sources, the live service, its dashboard and its feedback outlets."""

@@ -1,0 +1,1 @@
+"""Simulated participants, their BOLD signal, and a scanner that plays it."""

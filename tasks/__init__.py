@@ -1,0 +1,1 @@
+"""The paradigms, their display, and the triggers and buttons that drive them."""

@@ -1,0 +1,49 @@
+"""The `voxloop` command."""
+
+import importlib
+import pkgutil
+import sys
+
+from cyclopts import App, Parameter
+
+from voxcore.errors import UserError
+from voxloop import commands
+
+_EXTRA_OF_MODULE = {
+    "psychopy": "console",
+    "psychtoolbox": "console",
+    "ants": "analysis",
+    "statsmodels": "analysis",
+    "dask": "cluster",
+    "distributed": "cluster",
+    "pylsl": "lsl",
+}
+
+
+def build_app() -> App:
+    """Gather the functions that each module of `voxloop.commands` lists in `COMMANDS`."""
+    app = App(
+        name="voxloop",
+        help="fMRI mind-state decoding: run the task, decode live, reanalyse offline.",
+        default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
+    )
+    for module in pkgutil.iter_modules(commands.__path__):
+        for command in importlib.import_module(f"{commands.__name__}.{module.name}").COMMANDS:
+            app.command(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, turning the faults that a user can mend into a single message."""
+    try:
+        build_app()(arguments)
+    except (UserError, OSError) as error:
+        sys.exit(f"voxloop: {error}")
+    except ModuleNotFoundError as error:
+        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        sys.exit(
+            f"voxloop: this needs {error.name}, which is not installed. "
+            f'In the voxloop folder, run: pip install ".[{extra}]"'
+        )
