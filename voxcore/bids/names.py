@@ -1,0 +1,83 @@
+"""The name of a run, and where its files go."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from voxcore.errors import UserError
+
+_LABEL = re.compile(r"[A-Za-z0-9+]{1,40}")
+_TAKE = re.compile(r"(.*?)take([2-9]|[1-9][0-9]{1,3})")
+
+
+def check_label(kind: str, label: str) -> str:
+    """Labels become parts of paths, so nothing but BIDS's own characters may pass."""
+    if not _LABEL.fullmatch(label):
+        raise UserError(f"The {kind} label {label[:50]!r} must be 1 to 40 letters and digits.")
+    return label
+
+
+def entities(filename: str) -> dict[str, str]:
+    """The key-value pairs in a BIDS file name."""
+    pairs = (part.partition("-") for part in filename.partition(".")[0].split("_"))
+    return {key: value for key, dash, value in pairs if dash}
+
+
+@dataclass(frozen=True)
+class RunName:
+    """One take of one run. A repeat is named `acq-take2`, so it never replaces the first."""
+
+    subject: str
+    task: str
+    run: int | None = None
+    session: str | None = None
+    acquisition: str | None = None
+    take: int = 1
+
+    def __post_init__(self) -> None:
+        for kind in ("subject", "task", "session", "acquisition"):
+            if (label := getattr(self, kind)) is not None:
+                check_label(kind, label)
+        if not (0 <= (self.run or 0) < 10_000 and 1 <= self.take < 10_000):
+            raise UserError(f"Run {self.run}, take {self.take}: numbers must be 1 to 9999.")
+
+    @classmethod
+    def parse(cls, filename: str) -> Self:
+        found = entities(filename)
+        if "sub" not in found or "task" not in found or not found.get("run", "1").isdecimal():
+            raise UserError(
+                f"{filename} is not named as a BIDS run, like sub-01_task-faces_run-01_bold.nii.gz."
+            )
+        acquisition, take = found.get("acq"), 1
+        if repeat := _TAKE.fullmatch(acquisition or ""):
+            acquisition, take = repeat[1] or None, int(repeat[2])
+        run = int(found["run"]) if "run" in found else None
+        return cls(found["sub"], found["task"], run, found.get("ses"), acquisition, take)
+
+    @property
+    def stem(self) -> str:
+        parts = {
+            "sub": self.subject,
+            "ses": self.session,
+            "task": self.task,
+            "acq": (self.acquisition or "") + (f"take{self.take}" if self.take > 1 else ""),
+            "run": None if self.run is None else f"{self.run:02d}",
+        }
+        return "_".join(f"{key}-{value}" for key, value in parts.items() if value)
+
+    def path(self, root: Path, suffix: str, datatype: str = "func") -> Path:
+        """The file of this run that ends in `suffix`, such as "events.tsv"."""
+        return person_folder(root, self.subject, self.session) / datatype / f"{self.stem}_{suffix}"
+
+    def next_free(self, root: Path, suffix: str, datatype: str = "func") -> Self:
+        """The first take, from this one on, that has no such file yet."""
+        name = self
+        while name.path(root, suffix, datatype).exists():
+            name = replace(name, take=name.take + 1)
+        return name
+
+
+def person_folder(root: Path, subject: str, session: str | None = None) -> Path:
+    folder = root / f"sub-{check_label('subject', subject)}"
+    return folder / f"ses-{check_label('session', session)}" if session else folder

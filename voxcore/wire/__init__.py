@@ -1,0 +1,36 @@
+"""The wire format, and the two ends of a link that loses nothing. See docs/formats.md."""
+
+from voxcore.wire.links import Delivery, Receiver, Sender, ping
+from voxcore.wire.messages import (
+    Anatomy,
+    Event,
+    Message,
+    RunEnd,
+    Series,
+    TaskEnd,
+    TaskStart,
+    Trigger,
+    Volume,
+    WireError,
+    decode,
+    encode,
+)
+
+__all__ = [
+    "Anatomy",
+    "Delivery",
+    "Event",
+    "Message",
+    "Receiver",
+    "RunEnd",
+    "Sender",
+    "Series",
+    "TaskEnd",
+    "TaskStart",
+    "Trigger",
+    "Volume",
+    "WireError",
+    "decode",
+    "encode",
+    "ping",
+]
