@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Run", "find_runs", "read_events", "read_participants"]
 
-_HOME = {"Run": "run", "find_runs": "dataset", "read_events": "events", "read_participants": "events"}
+_HOME = {
+    "Run": "run",
+    "find_runs": "dataset",
+    "read_events": "events",
+    "read_participants": "events",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,64 @@
+"""Reading NIfTI files quickly, with errors that name the file."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from isal import igzip, isal_zlib
+
+from voxcore.errors import UserError
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        isal_zlib.error,
+        nib.filebasedimages.ImageFileError,
+        nib.spatialimages.HeaderDataError,
+    ) as error:
+        raise UserError(
+            f"{path} cannot be read as a NIfTI image ({error}). If it is cut short, or is a link "
+            "to content that was never fetched, copy it again."
+        ) from error
+
+
+def open_image(path: Path | str) -> nib.Nifti1Image:
+    """An image's header and affine; no voxels are read."""
+    with _reading(Path(path)):
+        image = nib.load(path)
+    if not isinstance(image, nib.Nifti1Image):
+        raise UserError(f"{path} is not a NIfTI image. Convert it to .nii or .nii.gz.")
+    return image
+
+
+def read_voxels(path: Path | str, mask: np.ndarray | None = None) -> np.ndarray:
+    """An image's scaled values as float32: in its own shape, or (volumes, voxels) in `mask`."""
+    path = Path(path)
+    stored = open_image(path).dataobj
+    assert isinstance(stored, nib.arrayproxy.ArrayProxy)
+    with _reading(path):
+        content = path.read_bytes()
+        if path.suffix == ".gz":
+            content = igzip.decompress(content)  # about three times as fast as zlib
+        count = int(np.prod(stored.shape))
+        if len(content) < stored.offset + count * stored.dtype.itemsize:
+            raise EOFError("it holds fewer voxels than its header says")
+    raw = np.frombuffer(content, stored.dtype, count, stored.offset)
+    if mask is None:
+        raw = raw.reshape(stored.shape, order="F")
+    else:
+        columns = np.ravel_multi_index(np.nonzero(mask), stored.shape[:3], order="F")
+        raw = raw.reshape(-1, mask.size).take(columns, axis=1)
+    values = raw.astype(np.float32)
+    if (stored.slope, stored.inter) != (1, 0):
+        values *= stored.slope
+        values += stored.inter
+    return values
