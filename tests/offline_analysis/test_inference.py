@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from scipy import ndimage, stats
+
+from offline_analysis import inference
+from voxcore import atlas
+from voxcore.errors import UserError
+
+MASK = np.ones((7, 7, 6), bool)
+MASK[0, :3] = False
+
+
+def smooth_noise(rng, *leading):
+    noise = rng.standard_normal((*leading, *MASK.shape))
+    return ndimage.gaussian_filter(noise, 0.8, axes=(-3, -2, -1))[..., MASK] * 5
+
+
+def cube():
+    inside = np.zeros(MASK.shape, bool)
+    inside[2:5, 2:5, 2:5] = True
+    return inside[MASK]
+
+
+def test_clusters_are_scipys_and_keep_times_and_signs_apart():
+    values = smooth_noise(np.random.default_rng(0), 3)
+    labels = inference.Lattice(MASK).label(values, 0.5, two_sided=True)
+    expected = set()
+    for time in range(3):
+        volume = inference.to_image(values[time], MASK, np.eye(4)).get_fdata()
+        for sign in (1, -1):
+            theirs, count = ndimage.label(sign * volume > 0.5)
+            expected |= {
+                tuple(time * MASK.sum() + np.flatnonzero(theirs[MASK] == k + 1))
+                for k in range(count)
+            }
+    assert {tuple(np.flatnonzero(labels == k + 1)) for k in range(labels.max())} == expected
+
+
+def test_sign_flips_match_scipys_exact_test():
+    maps = smooth_noise(np.random.default_rng(1), 7) + 2 * cube()
+    test = inference.sign_flip_test(maps, MASK)
+    t = stats.ttest_1samp(maps, 0).statistic
+    np.testing.assert_allclose(test.statistic, t, rtol=1e-3, atol=1e-5)
+    null = stats.permutation_test(
+        (np.arange(1, 8),),
+        lambda signs: stats.ttest_1samp(np.sign(signs)[:, None] * maps, 0).statistic.max(),
+        permutation_type="samples",
+    ).null_distribution
+    np.testing.assert_allclose(test.p_voxel, (null >= t[:, None] - 1e-9).mean(axis=1))
+
+
+def test_two_groups_match_scipy_and_find_a_decrease():
+    rng = np.random.default_rng(2)
+    first, second = smooth_noise(rng, 9) + 3, smooth_noise(rng, 12) + 3 + 3 * cube()
+    test = inference.two_sample_test(first, second, MASK, 199, two_sided=True)
+    np.testing.assert_allclose(test.statistic, stats.ttest_ind(first, second).statistic, atol=1e-3)
+    assert (test.significant()[cube()] < 0).mean() > 0.9
+    assert test.p_cluster.min() == 1 / 200
+
+
+@pytest.mark.parametrize("kind", ["signs", "relabellings"])
+def test_error_rate_over_space_and_time_and_power(kind):
+    rng = np.random.default_rng(3)
+
+    def run(effect, seed):
+        if kind == "signs":
+            maps = smooth_noise(rng, 10, 2)
+            maps[:, 1] += effect * cube()
+            return inference.sign_flip_test(maps, MASK, 59, seed, cluster_p=0.01)
+        people = -(smooth_noise(rng, 5, 4, 2) ** 2)  # skewed, which sign flips can't take
+        people[:, 0, 1] += effect * cube()
+        return inference.group_permutation_test(people, MASK, 59, seed, cluster_p=0.05)
+
+    nulls = [run(0, seed) for seed in range(200)]
+    assert 0.015 <= np.mean([test.p_cluster.min() <= 0.05 for test in nulls]) <= 0.09
+    assert 0.015 <= np.mean([test.p_voxel.min() <= 0.05 for test in nulls]) <= 0.09
+    found = run(4, 0).significant() > 0
+    assert found[1, cube()].mean() > 0.9 and not found[0].any()
+
+
+def test_missing_and_constant_voxels_are_never_significant():
+    maps = smooth_noise(np.random.default_rng(4), 8) + 5
+    maps[2, 0], maps[:, 1] = np.nan, 0
+    test = inference.sign_flip_test(maps, MASK)
+    assert not test.significant()[:2].any() and test.significant()[2:].all()
+    with pytest.raises(UserError, match="at least 2 people"):
+        inference.sign_flip_test(maps[:1], MASK)
+
+
+def test_max_statistic_counts_ties_and_leaves_out_missing_tests():
+    null = np.array([[1, 2, np.nan], [3, 0, np.nan], [0, 1, np.nan]])
+    p = inference.max_statistic_p(np.array([2, 4, np.nan]), null)
+    np.testing.assert_allclose(p, [3 / 4, 1 / 4, np.nan])
+
+
+def test_cluster_table_names_the_peak_and_the_figure_puts_left_on_the_left():
+    shape, affine = atlas.mni_grid(4)
+    flip = np.diag([-1.0, 1, 1, 1])
+    flip[0, 3] = shape[0] - 1
+    affine = affine @ flip
+    mask = atlas.brain_mask(shape, affine)
+    distance = np.linalg.norm(atlas.coordinates(shape, affine)[mask] - [-36, 16, 0], axis=1)
+    values = np.maximum(7 - distance, 0)
+    (row,) = inference.cluster_table(values, mask, affine).itertuples()
+    assert (row.region, row.x, row.y, row.z, row.voxels) == ("Insula_L", -36, 16, 0, 27)
+    coloured = inference.map_figure(values, mask, affine).axes[0].images[1].get_array()
+    assert (np.nonzero(~coloured.mask)[1] % shape[0] < shape[0] / 2).all()
+    assert inference.cluster_table(0 * values, mask, affine).empty
+    assert len(inference.map_figure(0 * values, mask, affine).axes) == 1
