@@ -1,0 +1,25 @@
+"""Classifiers and their measures. Names load on first use, so importing one costs only its own."""
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "RidgeLogistic": "ridge_estimator",
+    "auc": "metrics",
+    "cross_validate_ridge": "ridge",
+    "elastic_net_path": "elastic_net",
+    "fit_ridge": "ridge",
+    "gram_matrix": "ridge",
+    "permutation_p": "metrics",
+    "probabilities": "ridge",
+    "ridge_weights": "ridge",
+    "searchlight": "searchlight_maps",
+    "sphere_neighbours": "searchlight_spheres",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
