@@ -1,0 +1,1 @@
+"""The faces and questions that the paradigms show."""
