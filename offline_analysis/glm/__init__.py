@@ -1,0 +1,20 @@
+"""First-level general linear models: arrays of (volumes, voxels) in, arrays of voxels out."""
+
+from offline_analysis.glm.design import MOTION, design_matrix, run_design, single_trial_design
+from offline_analysis.glm.model import Contrast, Fit, Series, combine, fit_glm
+from offline_analysis.glm.runs import fit_run, load_series, residual_smoothness
+
+__all__ = [
+    "MOTION",
+    "Contrast",
+    "Fit",
+    "Series",
+    "combine",
+    "design_matrix",
+    "fit_glm",
+    "fit_run",
+    "load_series",
+    "residual_smoothness",
+    "run_design",
+    "single_trial_design",
+]
