@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _MODULES = {
+    "ElasticNetLogistic": "elastic_net_estimator",
     "RidgeLogistic": "ridge_estimator",
     "auc": "metrics",
     "cross_validate_ridge": "ridge",

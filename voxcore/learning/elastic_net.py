@@ -1,0 +1,191 @@
+"""Elastic-net logistic regression along a path of penalties, with glmnet's conventions.
+
+For standardised columns z and labels y of 0 and 1, each λ minimises
+
+    mean(log(1 + exp(η)) − y η) + λ (α |β|₁ + (1 − α) |β|² / 2),    η = intercept + z · β
+
+where α is `l1_ratio`. Standard deviations divide by n, and constant columns get no coefficient.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from voxcore.errors import UserError
+from voxcore.learning.elastic_net_dual import dual_path
+from voxcore.learning.elastic_net_primal import primal_path
+from voxcore.learning.elastic_net_rows import SparsePath, empty_rows, moments, predict, standardise
+
+TOLERANCE = 1e-4
+_MAX_DUAL_RATIO = 0.99  # beyond it the dual's coefficients are lost to rounding
+
+
+@dataclass(frozen=True)
+class ElasticNetPath:
+    """One model for each penalty, on the scale of the original columns."""
+
+    lambdas: np.ndarray  # (n_lambdas,), falling
+    intercepts: np.ndarray  # (n_lambdas,)
+    coefs: sparse.csr_array | np.ndarray  # (n_lambdas, n_features); dense for ridge
+    classes: np.ndarray  # (2,); positive log odds favour the second
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """Log odds of the second class: (n_samples, n_lambdas)."""
+        return (self.coefs @ np.asarray(X).T).T + self.intercepts
+
+
+class TrainingSet:
+    """Some rows of X, standardised once for any number of labellings and penalties.
+
+    X: (n_samples, n_features), C-ordered floats. `train` and `test` index its rows; the test rows
+    get the training rows' scaling.
+    """
+
+    def __init__(self, X: np.ndarray, train: np.ndarray, test: np.ndarray | None = None) -> None:
+        self.n, self.p = len(train), X.shape[1]
+        self.mean, self.scale = moments(X, train)
+        if not np.isfinite(self.mean).all():
+            column = np.flatnonzero(~np.isfinite(self.mean))[0]
+            raise UserError(f"Column {column} of X holds NaN or infinity. Mask such voxels out.")
+        self.rows = self._standardised(X, train)
+        self._n_test = self.n if test is None else len(test)
+        self._test_rows = self.rows if test is None else self._standardised(X, test)
+
+    def _standardised(self, X: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        rows = empty_rows(self.p, len(samples))
+        standardise(X, samples, self.mean, self.scale, rows)
+        return rows
+
+    def strongest_pull(self, y: np.ndarray) -> np.ndarray:
+        """The smallest λα at which every coefficient is zero, for each labelling y (..., n)."""
+        residual = (y - y.mean(axis=-1, keepdims=True)).astype(np.float32)
+        return np.abs(residual @ self.rows[:, : self.n].T).max(axis=-1).astype(float) / self.n
+
+    @cached_property
+    def _rotated(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Ridge is blind to rotation, so at most n principal components can stand for the voxels.
+
+        Returns their training rows, their test rows and their loadings (components, voxels).
+        """
+        voxels = self.rows[:-1, : self.n].astype(float)
+        variances, axes = np.linalg.eigh(voxels.T @ voxels)
+        kept = variances > 1e-10 * variances[-1]
+        lengths, axes = np.sqrt(variances[kept]), axes[:, kept]
+        loadings = (axes / lengths).T @ voxels.T
+        rows, test_rows = empty_rows(len(lengths), self.n), empty_rows(len(lengths), self._n_test)
+        rows[:-1, : self.n] = (axes * lengths).T
+        test_rows[:-1] = loadings @ self._test_rows[:-1]
+        return rows, test_rows, loadings
+
+    def _solve(
+        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float
+    ) -> tuple[SparsePath, np.ndarray]:
+        wide = self.p > self.n
+        rows, test_rows = self.rows, self._test_rows
+        if wide and l1_ratio == 0:
+            rows, test_rows, _ = self._rotated
+        use_dual = wide and l1_ratio <= _MAX_DUAL_RATIO
+        for solver in (dual_path, primal_path) if use_dual else (primal_path,):
+            path = solver(rows, y, lambdas, l1_ratio, tol)
+            if len(path[0]) == len(lambdas):
+                return path, predict(test_rows, *path[1:])[:, : self._n_test] + path[0][:, None]
+        raise UserError(
+            f"The elastic net did not converge at the penalty {lambdas[len(path[0])]:.3g} "
+            f"(l1_ratio {l1_ratio}, tol {tol:g}). Use larger penalties or a larger tol."
+        )
+
+    def test_odds(
+        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float = TOLERANCE
+    ) -> np.ndarray:
+        """Log odds of the test rows, (n_lambdas, n_test). y: (n_train,) floats, 0 and 1."""
+        return self._solve(y, lambdas, l1_ratio, tol)[1]
+
+    def fit(
+        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float = TOLERANCE
+    ) -> tuple[np.ndarray, sparse.csr_array | np.ndarray, np.ndarray]:
+        """Intercepts and coefficients on X's scale, and the test rows' log odds, for each λ."""
+        (intercepts, starts, ids, values), odds = self._solve(y, lambdas, l1_ratio, tol)
+        ids, values = ids[: starts[-1]], values[: starts[-1]]
+        if self.p > self.n and l1_ratio == 0:
+            loadings = self._rotated[2]
+            rotated = sparse.csr_array((values, ids, starts), (len(lambdas), len(loadings)))
+            coefs = rotated.toarray() @ (loadings * self.scale)
+        else:
+            parts = (values * self.scale.take(ids), ids, starts.astype(np.int32))
+            coefs = sparse.csr_array(parts, (len(lambdas), self.p))
+        return intercepts - coefs @ self.mean, coefs, odds
+
+
+def lambda_sequence(
+    strongest_pull: ArrayLike, l1_ratio: float, count: int = 100, min_ratio: float = 0.01
+) -> np.ndarray:
+    """glmnet's penalties: evenly spaced in the logarithm, from the one that admits no voxel."""
+    largest = np.maximum(strongest_pull, 1e-6)[..., None] / max(l1_ratio, 1e-3)
+    return largest * min_ratio ** (np.arange(count) / max(count - 1, 1))
+
+
+def _useful_length(odds: np.ndarray, y: np.ndarray) -> int:
+    """Where glmnet ends a path: once the deviance is all but explained, or has stopped falling."""
+    wrong = odds * (1 - 2 * y)
+    loss = (np.maximum(wrong, 0) + np.log1p(np.exp(-np.abs(wrong)))).mean(axis=1)
+    share = y.mean()
+    explained = 1 + loss / (share * np.log(share) + (1 - share) * np.log(1 - share))
+    finished = (explained > 0.999) | (np.diff(explained, prepend=0) < 1e-5)
+    finished[:4] = False
+    return int(finished.argmax()) + 1 if finished.any() else len(odds)
+
+
+def as_problem(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Check the shapes; return X as C-ordered floats, y as 0.0 and 1.0, and the two classes."""
+    X, y = np.asarray(X), np.asarray(y)
+    if X.ndim != 2 or y.shape != X.shape[:1] or X.size == 0:
+        raise UserError(
+            f"X must be (samples, features) and y (samples,), but they are {X.shape} and {y.shape}."
+        )
+    if y.dtype.kind == "f" and np.isnan(y).any():
+        raise UserError("y holds NaN. Leave out the samples that have no label.")
+    classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) != 2:
+        raise UserError(f"The elastic net needs two classes, but y has {len(classes)} class(es).")
+    X = np.ascontiguousarray(X, np.float32 if X.dtype == np.float32 else float)
+    return X, codes.astype(float), classes
+
+
+def elastic_net_path(
+    X: ArrayLike,
+    y: ArrayLike,
+    l1_ratio: float = 0.5,
+    *,
+    lambdas: ArrayLike | None = None,
+    n_lambdas: int = 100,
+    lambda_min_ratio: float | None = None,
+    tol: float = TOLERANCE,
+) -> ElasticNetPath:
+    """Fit the path that `glmnet(X, y, family="binomial", alpha=l1_ratio)` fits.
+
+    X: (n_samples, n_features). y: (n_samples,) with two distinct values.
+    Without `lambdas`, the penalties fall to `lambda_min_ratio` of the largest (0.01 with fewer
+    samples than features, else 0.0001), and the path ends early where glmnet's would.
+    """
+    X, codes, classes = as_problem(X, y)
+    if not 0 <= l1_ratio <= 1:
+        raise UserError(f"l1_ratio must be from 0 (ridge) to 1 (lasso), not {l1_ratio}.")
+    training = TrainingSet(X, np.arange(len(X)))
+    if lambdas is None:
+        if lambda_min_ratio is None:
+            lambda_min_ratio = 0.01 if len(X) < X.shape[1] else 1e-4
+        if n_lambdas < 1 or not 0 < lambda_min_ratio < 1:
+            raise UserError("n_lambdas must be at least 1, and lambda_min_ratio between 0 and 1.")
+        pull = training.strongest_pull(codes)
+        penalties = lambda_sequence(pull, l1_ratio, n_lambdas, lambda_min_ratio)
+    else:
+        penalties = np.unique(np.asarray(lambdas, float))[::-1].copy()
+        if not (len(penalties) and np.isfinite(penalties).all() and penalties[-1] > 0):
+            raise UserError("lambdas must be one or more positive, finite numbers.")
+    intercepts, coefs, odds = training.fit(codes, penalties, float(l1_ratio), tol)
+    if lambdas is None and (length := _useful_length(odds, codes)) < len(penalties):
+        penalties, intercepts, coefs = penalties[:length], intercepts[:length], coefs[:length]
+    return ElasticNetPath(penalties, intercepts, coefs, classes)
