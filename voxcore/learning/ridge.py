@@ -14,6 +14,7 @@ from scipy.special import expit, softmax
 
 from voxcore.errors import UserError
 from voxcore.learning.ridge_kernel import descend
+from voxcore.learning.splits import Splits, balance, class_targets
 
 TOLERANCE = 1e-6  # in logits
 BATCH = 64  # fits iterated together: enough for a fast matrix product, few enough for the cache
@@ -63,10 +64,7 @@ def fit_ridge(
 
     `labels` is (n,), or (fits, n) when they differ between fits.
     """
-    if not (np.isfinite(C) and C > 0):
-        raise UserError(f"The penalty setting C must be a positive number, not {C}.")
-    if not np.isfinite(gram).all():
-        raise UserError("The patterns hold NaN or infinite values. Mask those voxels out.")
+    check_inputs(gram, C)
     weights = np.ascontiguousarray(np.atleast_2d(weights), dtype=float)
     targets = class_targets(np.broadcast_to(labels, weights.shape), weights)
     kernel = C * _definite(np.asarray(gram, dtype=float))
@@ -100,14 +98,13 @@ def cross_validate_ridge(
         )
     labels, folds = np.broadcast_arrays(labels, folds)
     shape = labels.shape
-    labels, folds = labels.reshape(-1, shape[-1]), folds.reshape(-1, shape[-1])
-    repeat, tested, weights = fold_weights(labels, folds, balanced)
-    fits = fit_ridge(gram, labels[repeat], weights, float(np.asarray(C)), tolerance)
-    classes = fits.decision.shape[2:]
-    decision = np.full(labels.shape + classes, np.nan)
-    fit, trial = np.nonzero(tested)
-    decision[repeat[fit], trial] = fits.decision[fit, trial]
-    return decision.reshape(shape + classes)
+    splits = Splits.from_folds(
+        labels.reshape(-1, shape[-1]), folds.reshape(-1, shape[-1]), balanced
+    )
+    fits = fit_ridge(
+        gram, splits.labels[splits.repeat], splits.weights, float(np.asarray(C)), tolerance
+    )
+    return splits.held_out(fits.decision).reshape(shape + fits.decision.shape[2:])
 
 
 def ridge_weights(
@@ -115,7 +112,7 @@ def ridge_weights(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One model of X: weights (k, features) and intercepts (k,), with k = 1 for two classes."""
     weights = np.ones((1, len(X)))
-    fits = fit_ridge(gram_matrix(X), labels, _balance(labels, weights) if balanced else weights, C)
+    fits = fit_ridge(gram_matrix(X), labels, balance(labels, weights) if balanced else weights, C)
     mean = X.mean(axis=0, dtype=float)
     coefficients = fits.dual[0].reshape(len(X), -1).T @ (X - mean)
     return coefficients, fits.intercept.ravel() - coefficients @ mean
@@ -128,28 +125,12 @@ def probabilities(decision: np.ndarray, n_classes: int) -> np.ndarray:
     return softmax(decision, axis=-1)
 
 
-def fold_weights(
-    labels: np.ndarray, folds: np.ndarray, balanced: bool = False
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From (repeats, n) labels and folds: each fit's repeat, tested trials and training weights."""
-    names = np.unique(folds[folds >= 0])
-    member = folds[:, None, :] == names[:, None]
-    repeat, fold = np.nonzero(member.any(axis=2))
-    tested = member[repeat, fold]
-    weights = (~tested & (folds[repeat] >= 0)).astype(float)
-    return repeat, tested, _balance(labels[repeat], weights) if balanced else weights
-
-
-def class_targets(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Indicators (fits, k, n) of labels (fits, n), once every fit is known to see every class."""
-    n_classes = max(2, int(labels.max(initial=0)) + 1)
-    member = labels[:, None, :] == np.arange(n_classes)[:, None]
-    if not len(labels) or not (member & (weights[:, None, :] > 0)).any(axis=2).all():
-        raise UserError(
-            "A training set lacks one of the classes. Training needs trials of every class, and "
-            "validation needs them in at least two runs or folds."
-        )
-    return np.ascontiguousarray(member[:, 1:] if n_classes == 2 else member, dtype=float)
+def check_inputs(values: np.ndarray, C: float) -> None:
+    """Refuse patterns or a penalty that define no model."""
+    if not (np.isfinite(C) and C > 0):
+        raise UserError(f"The penalty setting C must be a positive number, not {C}.")
+    if not np.isfinite(values).all():
+        raise UserError("The patterns hold NaN or infinite values. Mask those voxels out.")
 
 
 def solve(
@@ -175,9 +156,9 @@ def solve(
         curvature = (weights[fits] * variance).mean(axis=0)
         return curvature + 1e-3 * curvature.mean() + 1e-14
 
-    # When trials can be told apart one by one, margins settle near the log of the kernel's scale.
     scale = np.trace(kernel) / len(kernel) - kernel.mean()
-    guess = weights.mean() * np.log(np.e + scale) / (4 + scale)
+    tolerance = max(tolerance * min(1.0, scale), 1e-11)  # a strong penalty leaves tiny logits
+    guess = weights.mean() * likely_curvature(scale)
     slow = advance(np.arange(len(targets)), np.full(len(kernel), guess), 80)
     if len(slow) > 1:
         slow = advance(slow, measured_curvature(slow), 150)
@@ -188,6 +169,11 @@ def solve(
                 "scale of data. Standardise the patterns or lower C."
             )
     return logits, pull
+
+
+def likely_curvature(scale: float) -> float:
+    """The loss's curvature if margins settle near the log of the kernel's mean diagonal."""
+    return float(np.log(np.e + scale) / (4 + scale))
 
 
 def _preconditioner(kernel: np.ndarray, curvature: np.ndarray) -> np.ndarray:
@@ -219,11 +205,3 @@ def _definite(gram: np.ndarray) -> np.ndarray:
         if lapack.dpotrf((lifted + scale / len(gram)).T, lower=True, overwrite_a=True)[1] == 0:
             return lifted
     raise ValueError("not a Gram matrix: it has negative eigenvalues")
-
-
-def _balance(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Weights (fits, n) rescaled so that classes weigh the same and each fit's total is kept."""
-    member = np.broadcast_to(labels, weights.shape)[..., None] == np.arange(labels.max() + 1)
-    totals = np.einsum("fn,fnk->fk", weights, member)
-    share = totals.mean(axis=1, keepdims=True) / np.where(totals > 0, totals, 1)
-    return weights * np.einsum("fk,fnk->fn", share, member)

@@ -15,6 +15,8 @@ Shapes: logits and pull are (fits, k, n), with k = 1 for two classes and else th
 import numpy as np
 from numba import njit
 
+from voxcore.learning.ridge_product import multiply
+
 FAST_MATH = {"contract", "reassoc", "nsz", "arcp", "nnan"}
 _kernel = njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
 
@@ -117,6 +119,7 @@ def descend(
     step, pull_step = np.zeros_like(logits), np.zeros_like(logits)
     gradient, previous = np.empty_like(logits), np.zeros_like(logits)
     packed, product = np.empty((fits * k, n), real), np.empty((fits * k, n), real)
+    halfway = np.empty((fits * k, len(transposed)), real)
     previous_size = np.full(fits, np.inf)
     scratch = np.empty(n, real)
     active, remaining = np.arange(fits), fits
@@ -130,9 +133,10 @@ def descend(
     for _ in range(iterations):
         rows = remaining * k
         if transposed.size:
-            np.dot(np.dot(packed[:rows], operator), transposed, product[:rows])
+            multiply(packed[:rows], operator, halfway[:rows])
+            multiply(halfway[:rows], transposed, product[:rows])
         else:
-            np.dot(packed[:rows], operator, product[:rows])
+            multiply(packed[:rows], operator, product[:rows])
         kept = 0
         for slot in range(remaining):
             fit = active[slot]
