@@ -1,0 +1,140 @@
+"""Running a study's analyses on a BIDS folder."""
+
+import importlib
+import pkgutil
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import ValidationError
+from rich.console import Console
+
+from offline_analysis import studies
+from offline_analysis.cache import fingerprint
+from offline_analysis.jobs import Workers
+from offline_analysis.studies.frame import Context, NotPossible, Options, Study
+from offline_analysis.studies.outcome import Outcome, fill_report, read_outcomes, results_table
+from voxcore.bids import find_runs
+from voxcore.errors import UserError, suggest
+from voxcore.report import Report
+from voxcore.tables import write_table
+
+
+def get_study(name: str) -> Study:
+    """The study of this name, from the `STUDIES` of the packages beside this module."""
+    wanted = _plain(name)
+    packages = [each.name for each in pkgutil.iter_modules(studies.__path__) if each.ispkg]
+    known = []
+    # The likely package comes first, which spares importing the others.
+    for package in sorted(packages, key=lambda package: not wanted.startswith(package)):
+        for study in importlib.import_module(f"{studies.__name__}.{package}").STUDIES:
+            if study.name == wanted:
+                return study
+            known.append(study.name)
+    raise UserError(f"There is no study called '{name}'. {suggest(name, known)}")
+
+
+def analyze(
+    study: Study | str,
+    bids: Path | str,
+    out: Path | str,
+    *,
+    only: Iterable[str] | None = None,
+    quick: bool = False,
+    subjects: Sequence[str] | None = None,
+    workers: Workers | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> pd.DataFrame:
+    """Run a study's analyses, write results.tsv, maps and report.html, and return the results.
+
+    `settings` changes the study's options. Both files are rewritten after each analysis. They
+    keep what earlier calls found in the same data, unless that analysis is run again.
+    """
+    study = get_study(study) if isinstance(study, str) else study
+    bids, out, workers = Path(bids).absolute(), Path(out).absolute(), workers or Workers()
+    names = _chosen(study, only)
+    options = _options(study, quick, settings or {})
+    found = find_runs(bids, study.task, subjects)
+    blank = Outcome(
+        study=study.name,
+        analysis="",
+        data=fingerprint(found),
+        simulated=any(run.simulated for run in found),
+        quick=quick,
+        settings=options.model_dump(mode="json"),
+        notes=[note for run in found for note in run.notes],
+    )
+    outcomes = read_outcomes(out)
+    if others := {outcome.study for outcome in outcomes.values()} - {study.name}:
+        raise UserError(
+            f"{out} holds the results of {others.pop()}. Give each study its own folder."
+        )
+
+    context = Context(study, bids, out, options, workers, found, blank, quick, subjects)
+    log = Console(stderr=True, quiet=workers.quiet, highlight=False)
+    for place, name in enumerate(names, 1):
+        log.out(f"[{place}/{len(names)}] {name}")
+        outcome = context.outcome = blank.model_copy(update={"analysis": name}, deep=True)
+        start = time.monotonic()
+        try:
+            study.analyses[name](context)
+        except NotPossible as reason:
+            outcome.not_run = str(reason)
+            log.out(f"{name} was not run: {reason}")
+        outcome.seconds = time.monotonic() - start
+        for earlier in list(outcomes.values()):
+            if earlier.analysis == name or earlier.data != outcome.data:
+                outcomes.pop(earlier.analysis).discard(out, keep=outcome.files)
+                if earlier.analysis not in names:
+                    log.out(f"The earlier {earlier.analysis} is dropped, as the data have changed.")
+        outcomes[name] = outcome
+        outcome.save(out)
+        results = _write(context, [outcomes[each] for each in study.analyses if each in outcomes])
+    if all(outcomes[name].not_run for name in names):
+        raise UserError(f"No analysis could be run. {names[0]}: {outcomes[names[0]].not_run}")
+    return results
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _chosen(study: Study, only: Iterable[str] | None) -> list[str]:
+    wanted = [_plain(part) for name in only or () for part in name.split(",") if part.strip()]
+    for name in wanted:
+        if name not in study.analyses:
+            hint = suggest(name, study.analyses)
+            raise UserError(f"{study.name} has no analysis called '{name}'. {hint}")
+    return [name for name in study.analyses if name in wanted or not wanted]
+
+
+def _options(study: Study, quick: bool, settings: Mapping[str, Any]) -> Options:
+    fields = {_plain(field): field for field in study.options.model_fields}
+    values = dict(study.quick) if quick else {}
+    for name, value in settings.items():
+        if _plain(name) not in fields:
+            raise UserError(f"{study.name} has no setting called '{name}'. {suggest(name, fields)}")
+        values[fields[_plain(name)]] = value
+    try:
+        return study.options(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        which = f"{first['loc'][0]} = {first['input']}" if first["loc"] else "given"
+        raise UserError(f"The setting {which} can't be used. {first['msg']}.") from None
+
+
+def _write(context: Context, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    results = results_table(outcomes)
+    write_table(context.out / "results.tsv", results)
+    study, people = context.study, context.recorded()
+    report = Report(
+        study.title,
+        f"{len(people)} people, {len(context.found)} runs. The methods follow {study.paper}",
+        simulated=context.outcome.simulated,
+        settings={"study": study.name, "quick": context.quick, **context.outcome.settings},
+    )
+    fill_report(report, outcomes)
+    report.write(context.out / "report.html")
+    return results

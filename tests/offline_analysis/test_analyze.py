@@ -1,0 +1,101 @@
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+from pydantic import PositiveInt
+
+from offline_analysis.studies import runner
+from offline_analysis.studies.frame import NotPossible, Options, Study
+from offline_analysis.studies.outcome import COLUMNS
+from voxcore.bids.names import RunName
+from voxcore.bids.write import ensure_dataset, write_bold
+from voxcore.errors import UserError
+from voxloop.cli import main
+
+
+class ToyOptions(Options):
+    repeats: PositiveInt = 20
+    alphas: tuple[float, ...] = (0.5,)
+
+
+def first(context):
+    context.result("auc", context.rng("first").random(), p_value=np.float32(0.25), n=np.int64(2))
+    context.result("auc", context.options.repeats, "published", ci_low=np.nan)
+    context.exclude("sub-<b>", "asleep")
+    context.map(f"r{context.options.repeats}", np.ones(8), np.ones((2, 2, 2), bool), np.eye(4))
+
+
+def second(context):
+    context.result("count", len(context.recorded()), level=sum(context.options.alphas))
+
+
+def impossible(context):
+    raise NotPossible("it needs three people.")
+
+
+TOY = Study(
+    "toy-study",
+    "A toy",
+    "no paper.",
+    {"first": first, "impossible": impossible, "second": second},
+    ToyOptions,
+    quick={"repeats": 2},
+    paper_values={("first", "auc"): 0.8125},
+)
+
+
+@pytest.fixture
+def bids(tmp_path):
+    root = tmp_path / "bids"
+    ensure_dataset(root, "toy", simulated=True)
+    for subject in ("01", "02"):
+        path = RunName(subject, "toystudy", 1).path(root, "bold.nii.gz")
+        write_bold(path, np.ones((2, 2, 2, 3), np.int16), np.eye(4), 2.0, {})
+    return root
+
+
+def test_the_command_writes_labelled_results_beside_the_paper(bids, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "get_study", lambda name: TOY)
+    out = tmp_path / "out"
+    with pytest.raises(SystemExit, match="0"):
+        main(["analyze", "toy", str(bids), str(out), "--quick", "--set", "alphas=0.25,0.5"])
+    results = pd.read_csv(out / "results.tsv", sep="\t")
+    assert list(results.columns[: len(COLUMNS)]) == COLUMNS
+    assert results["value"].tolist()[1:] == [2, 2] and results["level"][2] == 0.75
+    assert results["quick"].all() and results["simulated"].all()
+    assert results["paper_value"][0] == 0.8125
+    page = (out / "report.html").read_text(encoding="utf-8")
+    for words in ("Quick first look", "0.8125", "needs three people", "sub-&lt;b&gt;"):
+        assert words in page
+    assert nib.load(out / "maps" / "first_r2.nii.gz").header["descrip"] == b"simulated"
+
+
+def test_analyses_run_apart_gather_until_the_data_change(bids, tmp_path):
+    out = tmp_path / "out"
+    together = runner.analyze(TOY, bids, tmp_path / "together")
+    runner.analyze(TOY, bids, out, only=["first"], quick=True)
+    assert runner.analyze(TOY, bids, out, only=["Second"])["quick"].tolist() == [True, True, False]
+    pd.testing.assert_frame_equal(runner.analyze(TOY, bids, out, only=["first"]), together)
+    assert [path.name for path in (out / "maps").iterdir()] == ["first_r20.nii.gz"]
+    assert runner.analyze(TOY, bids, out, only=["second"], subjects=["01"])["value"].tolist() == [1]
+    assert not list((out / "maps").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"only": ["frist"]}, "Did you mean 'first'"),
+        ({"settings": {"repeat": 3}}, "Did you mean 'repeats'"),
+        ({"settings": {"repeats": 0}}, "repeats = 0 can't be used"),
+        ({"only": ["impossible"]}, "No analysis could be run.*three people"),
+    ],
+)
+def test_bad_requests_name_their_cause(bids, tmp_path, arguments, message):
+    with pytest.raises(UserError, match=message):
+        runner.analyze(TOY, bids, tmp_path / "out", **arguments)
+
+
+def test_another_studys_results_are_not_overwritten(bids, tmp_path):
+    runner.analyze(TOY, bids, tmp_path / "out")
+    with pytest.raises(UserError, match="holds the results of toy-study"):
+        runner.analyze(Study("toystudy", "", "", {"first": first}), bids, tmp_path / "out")
