@@ -5,6 +5,7 @@ from typing import Any
 
 _MODULES = {
     "ElasticNetLogistic": "elastic_net_estimator",
+    "NaiveBayes": "naive_bayes",
     "RidgeLogistic": "ridge_estimator",
     "auc": "metrics",
     "cross_validate_ridge": "ridge",

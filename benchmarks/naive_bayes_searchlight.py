@@ -1,0 +1,117 @@
+"""The naive Bayes searchlight against the best known NumPy method, scikit-learn and nilearn."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from nilearn.decoding import SearchLight
+from scipy import ndimage, sparse
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
+from sklearn.naive_bayes import GaussianNB
+
+from benchmarks.harness import Row, show
+from voxcore import atlas
+from voxcore.learning import searchlight, sphere_neighbours
+from voxcore.learning.metrics import permute_within
+from voxcore.learning.naive_bayes_searchlight import naive_bayes_searchlight
+
+SAMPLED_SPHERES = 100
+
+
+def timed(function: Callable, *arguments: Any) -> tuple[float, Any]:
+    """Processor time in ms, and the result."""
+    start = time.process_time()
+    result = function(*arguments)
+    return 1e3 * (time.process_time() - start), result
+
+
+def sparse_product(
+    X: np.ndarray, y: np.ndarray, groups: np.ndarray, spheres: sparse.csr_array
+) -> np.ndarray:
+    """The peer: each voxel's terms in float32, then one sparse product. Folds are equal."""
+    squares = X * X
+    totals = [(X[y == c].sum(axis=0), squares[y == c].sum(axis=0)) for c in (0, 1)]
+    terms = np.empty_like(X)
+    for group in np.unique(groups):
+        test = groups == group
+        held, costs, variances = X[test], [], []
+        for c, (total, total_square) in enumerate(totals):
+            out, count = test & (y == c), int((~test & (y == c)).sum())
+            mean = (total - X[out].sum(axis=0)) / count
+            variances.append((total_square - squares[out].sum(axis=0)) / count - mean * mean)
+            costs.append((held - mean) ** 2 / variances[c])
+        terms[test] = costs[0] - costs[1] + np.log(variances[0] / variances[1])
+    return ((spheres @ terms.T > 0) == y).mean(axis=1)
+
+
+def make_case(trials: int, runs: int) -> tuple:
+    rng = np.random.default_rng(0)
+    shape, affine = atlas.mni_grid(3)
+    mask = atlas.grey_mask(shape, affine, 0.6)
+    noise = (rng.standard_normal(shape, np.float32) for _ in range(trials))
+    X = np.array([ndimage.gaussian_filter(volume, 0.8)[mask] for volume in noise])
+    y, groups = np.arange(trials) % 2, np.arange(trials) * runs // trials
+    return X, y, groups, mask, affine
+
+
+def permutation_row(trials: int, permutations: int, target: float | None) -> Row:
+    X, y, groups, mask, _ = make_case(trials, 10)
+    spheres = sphere_neighbours(mask, 2)
+    stack = permute_within(y, groups, permutations, np.random.default_rng(1))
+    naive_bayes_searchlight(X, stack[:2], groups, spheres)
+    ours, maps = timed(naive_bayes_searchlight, X, stack, groups, spheres)
+    peer = [timed(sparse_product, X, labels, groups, spheres) for labels in stack[:20]]
+    agreement = np.isclose([result for _, result in peer], maps[:20]).mean()
+    assert agreement > 0.999
+    return Row(
+        f"A map of {mask.sum():,} spheres, {trials} samples, over {permutations:,} permutations",
+        ours / permutations,
+        peer="NumPy sparse product",
+        theirs=float(np.median([ms for ms, _ in peer])),
+        target=target,
+        note=f"{agreement:.4%} of spheres equal",
+    )
+
+
+def single_call_rows() -> list[Row]:
+    X, y, groups, mask, affine = make_case(20, 10)
+    ours = min(timed(searchlight, X, y, groups, mask, 2, "gnb")[0] for _ in range(3))
+    accuracy, spheres = searchlight(X, y, groups, mask, 2, "gnb"), sphere_neighbours(mask, 2)
+    sample = np.linspace(0, mask.sum() - 1, SAMPLED_SPHERES).astype(int)
+    scale, folds = mask.sum() / SAMPLED_SPHERES, LeaveOneGroupOut()
+
+    def loop() -> list[float]:
+        blocks = (X[:, spheres[[centre]].indices].astype(float) for centre in sample)
+        return [cross_val_score(GaussianNB(), b, y, groups=groups, cv=folds).mean() for b in blocks]
+
+    looped, expected = timed(loop)
+    np.testing.assert_allclose(accuracy[sample], expected)
+
+    volumes, centres = np.zeros((*mask.shape, len(X))), np.zeros(mask.shape, np.uint8)
+    volumes[mask] = X.T
+    centres[tuple(np.argwhere(mask)[sample].T)] = 1
+    model = SearchLight(
+        nib.Nifti1Image(mask.astype(np.uint8), affine),
+        nib.Nifti1Image(centres, affine),
+        radius=6.01,
+        estimator=GaussianNB(),
+        cv=folds,
+        scoring="accuracy",
+    )
+    fitted, _ = timed(model.fit, nib.Nifti1Image(volumes, affine), y, groups)
+    np.testing.assert_allclose(model.scores_[centres > 0], expected)
+    job, note = "One map, set-up included", f"peer scaled from {SAMPLED_SPHERES} spheres, all equal"
+    return [
+        Row(job, ours, "ms", "scikit-learn loop", looped * scale, 3000, note),
+        Row(job, ours, "ms", "nilearn", fitted * scale, None, note),
+    ]
+
+
+def measure() -> list[Row]:
+    return [permutation_row(20, 1000, 2), permutation_row(200, 128, 2), *single_call_rows()]
+
+
+if __name__ == "__main__":
+    show(measure())
