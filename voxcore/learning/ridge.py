@@ -67,7 +67,7 @@ def fit_ridge(
     check_inputs(gram, C)
     weights = np.ascontiguousarray(np.atleast_2d(weights), dtype=float)
     targets = class_targets(np.broadcast_to(labels, weights.shape), weights)
-    kernel = C * _definite(np.asarray(gram, dtype=float))
+    kernel = C * np.asarray(gram, dtype=float)
     logits, pull = solve(kernel, targets, weights, tolerance)
     intercept = logits.mean(axis=2) - pull @ kernel.mean(axis=0)
     if targets.shape[1] == 1:
@@ -137,6 +137,7 @@ def solve(
     kernel: np.ndarray, targets: np.ndarray, weights: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Converged logits and pull, as in `ridge_kernel`, for `kernel` = C * gram."""
+    kernel = _definite(kernel)
     logits, pull, chance = (np.zeros_like(targets) for _ in range(3))
     unfactored = np.empty((0, 0))
 

@@ -33,14 +33,11 @@ class Splits:
 
     def trimmed(self, rng: np.random.Generator) -> "Splits":
         """The same tests, with random training trials dropped until classes are equal in number."""
-        labels = self.labels[self.repeat]
-        order = np.where(self.weights > 0, rng.random(labels.shape), np.inf)
-        by_class = [np.where(labels == label, order, np.inf) for label in range(labels.max() + 1)]
-        fewest = np.min([np.isfinite(places).sum(axis=1) for places in by_class], axis=0)
-        kept = np.zeros(labels.shape, bool)
-        for places in by_class:
-            kept |= places.argsort(axis=1).argsort(axis=1) < fewest[:, None]
+        kept = equal_classes(self.labels[self.repeat], self.weights > 0, rng)
         return replace(self, weights=self.weights * kept)
+
+    def take(self, fits: np.ndarray | slice) -> "Splits":
+        return Splits(self.labels, self.repeat[fits], self.tested[fits], self.weights[fits])
 
     def held_out(self, decision: np.ndarray) -> np.ndarray:
         """From every fit's decisions (fits, n, ...), each repeat's tested ones; else NaN."""
@@ -48,6 +45,20 @@ class Splits:
         fit, trial = np.nonzero(self.tested)
         pooled[self.repeat[fit], trial] = decision[fit, trial]
         return pooled
+
+
+def equal_classes(
+    labels: np.ndarray, available: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """For each row (rows, n), a largest random choice of available trials with equal classes."""
+    order = rng.permuted(np.broadcast_to(np.arange(labels.shape[1]), labels.shape), axis=1)
+    shuffled = np.take_along_axis(np.where(available, labels, -1), order, axis=1)
+    member = shuffled == np.arange(labels.max(initial=1) + 1)[:, None, None]
+    so_far = member.cumsum(axis=2, dtype=np.int32)
+    early = member & (so_far <= so_far[..., -1:].min(axis=0))
+    kept = np.empty(labels.shape, bool)
+    np.put_along_axis(kept, order, early.any(axis=0), axis=1)
+    return kept
 
 
 def balance(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
