@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -90,7 +91,7 @@ def numbers(table: pd.DataFrame, column: str, path: Path) -> np.ndarray:
     for position, (line, cell) in enumerate(table[column].items()):
         if isinstance(cell, str):
             try:
-                values[position] = float(cell.replace(",", "."))
+                values[position] = float(unicodedata.normalize("NFKC", cell).replace(",", "."))
             except ValueError:
                 raise UserError(
                     f"{path}, line {line}: {column} is '{cell}'. Write a plain number, or n/a."

@@ -72,6 +72,27 @@ def find_runs(
     return runs
 
 
+def absent_runs(root: Path | str, runs: Sequence[Run]) -> list[RunName]:
+    """Runs of these people and tasks that have events but no image, or leave a gap in numbers."""
+    present = {replace(run.name, take=1) for run in runs}
+    expected = {replace(name, run=n) for name in present for n in range(1, name.run or 0)}
+    # Some labs number runs across tasks or days, so only a number that nothing has is a gap.
+    layout = Layout(Path(root))
+    taken = {(f.entities["sub"], f.entities.get("run")) for f in layout.images("func", "bold")}
+    taken |= {(name.subject, str(name.run)) for name in present}
+    expected = {name for name in expected if (name.subject, str(name.run)) not in taken}
+    wanted = {(name.subject, name.task) for name in present}
+    for folder in {run.events_path.parent for run in runs if run.events_path}:
+        for file in layout.listing(folder):
+            whose = file.entities.get("sub"), file.entities.get("task")
+            if file.ending == "events.tsv" and whose in wanted and "run" in file.entities:
+                expected.add(replace(_name(file), take=1))
+    used = {(name.subject, name.session, name.task, name.run) for name in present}
+    return sorted(
+        (n for n in expected if (n.subject, n.session, n.task, n.run) not in used), key=_order
+    )
+
+
 def _order(name: RunName) -> tuple:
     session = (name.session or "").zfill(12)
     return (name.subject, session, name.task, name.run or 0, name.acquisition or "", name.take)

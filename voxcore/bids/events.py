@@ -1,6 +1,7 @@
 """Events and participants tables."""
 
 import contextlib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pandas as pd
 
 from voxcore.errors import UserError, suggest
 from voxcore.tables import numbers, read_table
+
+_NOT_PEOPLE = ("total", "sum", "mean", "average", "```")  # rows that a pasted table may end in
 
 
 def _with_numbers(table: pd.DataFrame, path: Path, keep: Sequence[str]) -> pd.DataFrame:
@@ -50,8 +53,8 @@ def find_column(table: pd.DataFrame, column: str, path: Path | str) -> str:
 
 
 def _spelling(value: object) -> str:
-    """One spelling for values that differ only in case, spacing or as 1 does from 1.0."""
-    text = " ".join(str(value).split()).casefold()
+    """One spelling for what differs only in case, spacing, a full stop, or as 1 does from 1.0."""
+    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold().rstrip(".")
     try:
         return f"{float(text):.15g}"
     except ValueError:
@@ -79,6 +82,7 @@ def read_participants(root: Path | str) -> pd.DataFrame:
     if not path.is_file():
         return pd.DataFrame(index=pd.Index([], name="subject", dtype=str))
     table = read_table(path, required=("participant_id",))
+    table = table[~table["participant_id"].map(_spelling).isin(_NOT_PEOPLE)]
     subjects = table["participant_id"].str.replace(r"(?i)^sub-", "", regex=True)
     if subjects.isna().any():
         raise UserError(f"{path}, line {subjects.isna().idxmax()}: participant_id is empty.")

@@ -1,0 +1,96 @@
+"""Searchlight maps under many labellings, and inference over the whole brain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from offline_analysis.cache import Arrays, Cache
+from offline_analysis.decoding.folds import Folds
+from offline_analysis.decoding.samples import Sample
+from offline_analysis.decoding.settings import Settings
+from offline_analysis.inference import MapTest, group_permutation_test, permutation_test
+from offline_analysis.jobs import Workers
+from voxcore.learning import searchlight
+
+CLUSTER_P = 0.001
+RELABELLINGS_A_PERSON = 100  # a group permutation draws one from each, so these go a long way
+_MAPS_A_JOB = {"gnb": 128, "logistic": 4}
+
+
+@dataclass(frozen=True)
+class Searchlight:
+    accuracy: np.ndarray  # (voxels,)
+    mask: np.ndarray
+    test: MapTest | None
+
+
+def sphere_maps(
+    sample: Sample,
+    folds: Folds,
+    labellings: np.ndarray,
+    settings: Settings,
+    workers: Workers,
+    cache: Cache,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The accuracy map (voxels,), and every labelling's (labellings, voxels) in half precision."""
+    step = _MAPS_A_JOB[settings.sphere_classifier]
+    options = settings.radius, settings.sphere_classifier, settings.C[0]
+    inputs = sample.X, sample.mask, folds, options
+    pieces = cache.map(
+        workers,
+        "searchlight",
+        partial(_maps, *inputs),
+        [labellings[at : at + step] for at in range(0, len(labellings), step)],
+        inputs,
+        f"Searchlight, {sample.name}",
+        threads=True,
+    )
+    return pieces[0]["first"], np.vstack([piece["maps"] for piece in pieces])
+
+
+def _maps(
+    X: np.ndarray, mask: np.ndarray, folds: Folds, options: tuple, labellings: np.ndarray
+) -> Arrays:
+    run = partial(searchlight, balanced=True)
+    if (folds.train != folds.test).all() and folds.test.any(axis=0).all():
+        maps = run(X, labellings, folds.test.argmax(axis=0), mask, *options)
+    else:
+        maps = np.zeros((len(labellings), X.shape[1]), np.float32)
+        for train, test in zip(folds.train, folds.test, strict=True):
+            used = train | test
+            maps += run(X[used], labellings[:, used], np.where(test, 0, -1)[used], mask, *options)
+        maps /= len(folds.train)
+    return {"first": maps[0], "maps": maps.astype(np.float16)}
+
+
+def own_test(maps: np.ndarray, mask: np.ndarray) -> MapTest | None:
+    """Family-wise inference on `maps[0]`, as z-scores of each voxel's permutation distribution."""
+    if len(maps) == 1:
+        return None
+    total, squares = np.zeros((2, maps.shape[1]))
+    for each in maps:
+        values = each.astype(float)
+        total += values
+        squares += values**2
+    centre = (total / len(maps)).astype(np.float32)
+    variance = squares / len(maps) - (total / len(maps)) ** 2
+    scale = np.where(variance > 1e-9, 1 / np.sqrt(variance.clip(1e-9)), 0).astype(np.float32)
+    scores = ((each - centre) * scale for each in maps)
+    return permutation_test(next(scores), scores, mask, -float(special.ndtri(CLUSTER_P)))
+
+
+def group_test(
+    people: Sequence[Searchlight], maps: Sequence[np.ndarray], settings: Settings
+) -> Searchlight:
+    """The mean map over the voxels that everyone has, with family-wise inference."""
+    mask = np.logical_and.reduce([person.mask for person in people])
+    shared = [mask[person.mask] for person in people]
+    accuracy = np.mean([p.accuracy[own] for p, own in zip(people, shared, strict=True)], axis=0)
+    if not settings.permutations:
+        return Searchlight(accuracy, mask, None)
+    each = [values[:, own] for values, own in zip(maps, shared, strict=True)]
+    test = group_permutation_test(each, mask, settings.permutations, settings.seed, CLUSTER_P)
+    return Searchlight(accuracy, mask, test)

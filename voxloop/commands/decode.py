@@ -1,0 +1,155 @@
+"""`voxloop decode`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Group, Parameter
+
+_TRIALS, _PATTERNS, _VOXELS, _TESTING, _RUNNING = (
+    Parameter(group=Group(title, sort_key=place))
+    for place, title in enumerate(("Trials", "Patterns", "Voxels", "Testing", "Running"))
+)
+_FLAG = Parameter(negative=())
+
+
+def decode(
+    bids: Annotated[Path, _TRIALS],
+    out: Annotated[Path, _TRIALS],
+    *,
+    classes: Annotated[list[str], _TRIALS],
+    label_column: Annotated[str, _TRIALS] = "trial_type",
+    task: Annotated[list[str] | None, _TRIALS] = None,
+    subjects: Annotated[list[str] | None, _TRIALS] = None,
+    where: Annotated[list[str] | None, _TRIALS] = None,
+    max_motion: Annotated[float | None, _TRIALS] = None,
+    raw: Annotated[Path | None, _TRIALS] = None,
+    space: Annotated[str | None, _PATTERNS] = None,
+    realign: Annotated[bool, _PATTERNS] = True,
+    window: Annotated[tuple[float, float] | None, _PATTERNS] = None,
+    estimator: Annotated[Literal["auto", "mean", "glm"], _PATTERNS] = "auto",
+    high_pass: Annotated[float | None, _PATTERNS] = None,
+    confounds: Annotated[list[str] | None, _PATTERNS] = None,
+    smooth: Annotated[float, _PATTERNS] = 0.0,
+    mask: Annotated[Path | None, _VOXELS] = None,
+    resample_mask: Annotated[bool, _VOXELS, _FLAG] = False,
+    exclude: Annotated[list[str] | None, _VOXELS] = None,
+    regions: Annotated[list[str] | None, _VOXELS] = None,
+    atlas: Annotated[Path | None, _VOXELS] = None,
+    searchlight: Annotated[bool, _VOXELS, _FLAG] = False,
+    radius: Annotated[float, _VOXELS] = 2.0,
+    sphere_classifier: Annotated[Literal["gnb", "logistic"], _VOXELS] = "gnb",
+    voxels: Annotated[list[int] | None, _VOXELS] = None,
+    leave_out: Annotated[Literal["run", "session", "subject", "stretch"], _TESTING] = "run",
+    train: Annotated[list[str] | None, _TESTING] = None,
+    test: Annotated[list[str] | None, _TESTING] = None,
+    test_classes: Annotated[list[str] | None, _TESTING] = None,
+    item_column: Annotated[str | None, _TESTING] = None,
+    C: Annotated[list[float] | None, _TESTING, Parameter(name="--C")] = None,
+    permutations: Annotated[int, _TESTING] = 1000,
+    seed: Annotated[int, _TESTING] = 0,
+    jobs: Annotated[int | None, _RUNNING] = None,
+    scheduler: Annotated[str | None, _RUNNING] = None,
+) -> None:
+    """Decode classes of trial from any BIDS data set, with a permutation test and a report.
+
+    Writes results.json, report.html, tables and maps. After an interruption, the same command
+    carries on from the work that was finished.
+
+    Parameters
+    ----------
+    bids
+        Raw BIDS, a voxloop recording, or derivatives such as fMRIPrep's.
+    out
+        The folder for results.
+    classes
+        Two or more labels to tell apart.
+    label_column
+        The events column that holds the labels.
+    task
+        The task, if several have these classes. Name more than one to pool them.
+    subjects
+        Use only these people, such as 01 02.
+    where
+        Use only trials that meet each COLUMN=VALUE[,VALUE] or COLUMN!=VALUE. The column may also
+        be subject, session, task or run.
+    max_motion
+        Leave out trials with a framewise displacement above this, in mm.
+    raw
+        The raw data set, if derivatives are kept away from their events files.
+    space
+        mni, native, or a label of the derivatives such as MNI152NLin6Asym:res-2.
+    realign
+        Correct raw runs for slice timing and head motion.
+    window
+        START END of the signal to average, in seconds from each onset. Otherwise the event itself,
+        4 s later.
+    estimator
+        Average a window, or fit a GLM for each trial. auto fits one if trials are under 8 s apart.
+    high_pass
+        Remove drifts slower than this, in seconds; 128 unless blocks are long.
+    confounds
+        Columns of the confounds file to regress out, or none. Otherwise head motion.
+    smooth
+        Smooth patterns by this FWHM, in mm.
+    mask
+        A NIfTI mask, in place of the whole brain.
+    resample_mask
+        The mask or atlas lines up with the data, although it is on another grid.
+    exclude
+        AAL regions or groups (visual, motor, cerebellum) to leave out.
+    regions
+        AAL regions or groups to decode one by one, or all.
+    atlas
+        A NIfTI image of region labels to decode one by one. A .tsv beside it may name them.
+    searchlight
+        Also map accuracy in a sphere round each voxel, corrected over the whole brain.
+    radius
+        The sphere's radius in voxels.
+    sphere_classifier
+        Gaussian naive Bayes, or the far slower logistic regression.
+    voxels
+        Keep this many voxels, chosen in training. Several numbers are tuned in training.
+    leave_out
+        What is held out for testing. subject decodes across people; stretch splits a single run.
+    train
+        Train only on trials that meet these conditions, written as for --where.
+    test
+        Test only on trials that meet these conditions.
+    test_classes
+        Test on these labels, which stand for --classes in their order.
+    item_column
+        A column that names the stimulus or question. None is both trained and tested on.
+    C
+        Inverse strength of the ridge penalty; 1 unless given. Several are tuned in training.
+    permutations
+        Relabellings for the p-value.
+    seed
+        Seed of the permutations.
+    jobs
+        Cores to use; all unless given.
+    scheduler
+        Run on the Dask cluster whose scheduler has this address.
+    """
+    options = {name: value for name, value in locals().items() if value is not None}
+    from offline_analysis import decoding
+    from offline_analysis.jobs import Workers
+
+    if confounds == ["none"]:
+        options["confounds"] = ()
+    workers = Workers(options.pop("jobs", None), options.pop("scheduler", None))
+    result = decoding.decode(workers=workers, **options)
+    notes = result.notes.warnings + [f"Left out {a}: {b}" for a, b in result.notes.exclusions]
+    for note in notes[:20] + ["The report lists more."] * (len(notes) > 20):
+        print(f"Note: {note}", file=sys.stderr)
+    summary = result.summary
+    tested = "not tested" if result.p_value is None else f"p = {result.p_value:.3g}"
+    print(
+        f"Balanced accuracy {result.accuracy:.1%} (95% interval {summary['ci_low']:.1%} to "
+        f"{summary['ci_high']:.1%}; chance {summary['chance']:.1%}), {tested}, "
+        f"{summary['n_correct']} of {result.n_trials} trials right"
+        f"{' (simulated data)' if result.simulated else ''}\nReport: {out / 'report.html'}"
+    )
+
+
+COMMANDS = [decode]
