@@ -58,7 +58,7 @@ def template(tissue: Tissue, mm: Literal[1, 2] = 2) -> tuple[np.ndarray, np.ndar
             halved[: len(between)] += between
             values = np.moveaxis(halved, 0, -1)
         affine = affine @ np.diag([2, 2, 2, 1])
-    values = np.ascontiguousarray(values)
+    values = np.asfortranarray(values)
     values.flags.writeable = False
     return values, affine
 

@@ -1,0 +1,72 @@
+"""Face memory: what is felt shows strongly, what is true barely (Rissman et al. 2010).
+
+The regions are those of the paper's importance maps and its Table S3.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from scanner_sim.activity import Burst, Site
+from scanner_sim.effects.base import Effects
+from tasks.schedule import Row
+
+_SOURCES = {
+    "faces": (Site((-40, -54, -18), 10), Site((40, -52, -18), 11)),
+    "familiarity": (
+        Site((-36, -58, 46), 13, grain_mm=10),  # intraparietal sulcus
+        Site((36, -60, 46), 12, 0.9, grain_mm=10),
+        Site((-44, 24, 24), 13, grain_mm=10),  # inferior and middle frontal
+        Site((42, 30, 28), 12, 0.7, grain_mm=10),
+        Site((-34, 52, 8), 10, 0.7, grain_mm=10),
+        Site((-4, 32, 42), 10, 0.8, grain_mm=10),  # medial superior frontal
+        Site((-2, -68, 40), 11, 0.8, grain_mm=10),  # precuneus
+        Site((-22, -8, -18), 7, -0.7),  # anterior hippocampus prefers new faces
+        Site((24, -8, -18), 7, -0.7),
+    ),
+    "recollection": (
+        Site((-26, -28, -10), 8),  # hippocampus
+        Site((28, -26, -10), 8),
+        Site((-46, -68, 32), 12, grain_mm=10),  # angular
+        Site((-4, -50, 28), 10, 0.9, grain_mm=10),  # posterior cingulate
+        Site((-8, 56, 26), 11, 0.7, grain_mm=10),
+        Site((-58, -40, -6), 10, 0.6, grain_mm=10),
+    ),
+    "history": (
+        Site((36, -46, -20), 10, grain_mm=10),  # fusiform
+        Site((-4, -42, 30), 9, grain_mm=10),
+        Site((-36, 16, 48), 9, 0.7, grain_mm=10),
+    ),
+    "priming": (  # repetition suppression
+        Site((-38, -62, -14), 10, -1.0, grain_mm=10),
+        Site((42, -66, -12), 10, -1.0, grain_mm=10),
+        Site((32, -4, -36), 8, -0.7),
+    ),
+}
+_FAMILIARITY = {"hc_new": -0.35, "lc_new": 0.0, "lc_old": 0.7, "hc_old": 1.7, "r_old": 2.0}
+# For each source: the response to any face, its spread between trials, and one unit of effect.
+_SIZES = {
+    "faces": (0.6, 0.12, 0.0),
+    "familiarity": (0.15, 0.09, 0.135),
+    "recollection": (0.03, 0.09, 0.21),
+    "history": (0.0, 0.08, 0.14),
+    "priming": (0.0, 0.08, 0.10),
+}
+
+
+class FaceEffects(Effects):
+    sources = _SOURCES
+
+    def plant(self, rows: Mapping[str, Row], rng: np.random.Generator) -> Iterator[Burst]:
+        row = rows["face"]
+        old, rating = row["trial_type"] == "old", row["response"]
+        units = {
+            "familiarity": _FAMILIARITY.get(rating, 0.0),
+            "recollection": rating == "r_old",
+            "history": old and row["felt"] == "old",
+            "priming": old and row["judgement"] == "gender",
+        }
+        for source, (size, spread, effect) in _SIZES.items():
+            yield Burst(
+                source, row["onset"], 2.0, rng.normal(size, spread), effect * units.get(source, 0)
+            )

@@ -1,0 +1,77 @@
+"""What varies in a run besides the brain's work: motion, breath, pulse, drift and spikes.
+
+The sizes follow three runs of one real person at 3 T; `python -m benchmarks.realism` compares.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+_MOTION_AXES = np.array([0.6, 1.0, 1.4, 1.2 / 57, 0.6 / 57, 0.5 / 57])  # nodding dominates
+_BREATH_AXES = np.array([0.0, 1.0, 0.7, 0.3 / 57, 0.0, 0.0])
+_SPIKES_PER_VOLUME = 1 / 400
+_JERKS_PER_SECOND = 1 / 300
+
+
+@dataclass(frozen=True)
+class Body:
+    """How one person lies in the scanner."""
+
+    restlessness: float  # 1 is typical
+    noisiness: float  # of the brain's own fluctuations; 1 is typical
+    breath_hz: float
+    pulse_hz: float
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator) -> Self:
+        return cls(
+            float(rng.lognormal(0, 0.3)),
+            float(rng.lognormal(0, 0.1)),
+            rng.uniform(0.18, 0.33),
+            rng.uniform(0.9, 1.35),
+        )
+
+
+@dataclass(frozen=True)
+class Nuisance:
+    """The course of one run. Everything has a row a volume."""
+
+    motion: np.ndarray  # 3 mm and 3 radians from the head at rest, as `rigid_matrix` takes them
+    breath: np.ndarray  # (volumes, slices), unit variance
+    pulse: np.ndarray
+    drift: np.ndarray  # (volumes, 2)
+    spike_slice: np.ndarray  # -1 for none
+
+    @classmethod
+    def draw(
+        cls, body: Body, times: np.ndarray, tr: float, run: int, rng: np.random.Generator
+    ) -> Self:
+        """`times` (volumes, slices) is when each slice is taken. Run 1 starts at rest."""
+        count = len(times)
+        breath = _rhythm(times, body.breath_hz, 0.25, rng)
+        steps = rng.normal(0, 0.006 * tr**0.5, (count, 6)) + rng.normal(0, 0.0005 * tr, 6)
+        jerks = rng.random(count) < _JERKS_PER_SECOND * tr * body.restlessness
+        steps[jerks] += rng.normal(0, 0.14, (jerks.sum(), 6))
+        wander = steps.cumsum(axis=0) + rng.normal(0, 0.008, (count, 6))
+        motion = body.restlessness * wander * _MOTION_AXES + 0.02 * breath[:, :1] * _BREATH_AXES
+        start = rng.normal(0, 0.4, 6) * _MOTION_AXES * (run > 1)
+        minutes = np.arange(count) * tr / 60
+        warming = rng.normal(1, 0.3) * minutes / 7
+        sway = np.sin(2 * np.pi * minutes / rng.uniform(4, 10) + rng.uniform(0, 2 * np.pi))
+        spiked = rng.random(count) < _SPIKES_PER_VOLUME
+        slices = times.shape[1]
+        return cls(
+            motion - motion[0] + start,
+            breath,
+            _rhythm(times, body.pulse_hz, 0.5, rng),
+            np.column_stack([warming, sway]),
+            np.where(spiked, rng.integers(slices // 4, slices - slices // 4, count), -1),
+        )
+
+
+def _rhythm(times: np.ndarray, hz: float, wander: float, rng: np.random.Generator) -> np.ndarray:
+    """An oscillation whose phase wanders by `wander` radians a second."""
+    seconds = np.arange(times.max() + 2)
+    phase = rng.uniform(0, 2 * np.pi) + rng.normal(0, wander, len(seconds)).cumsum()
+    return 2**0.5 * np.sin(2 * np.pi * hz * times + np.interp(times, seconds, phase))
