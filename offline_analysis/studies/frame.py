@@ -77,6 +77,7 @@ class Context:
     outcome: Outcome  # of the analysis that is running
     quick: bool = False
     subjects: Sequence[str] | None = None
+    planned: Sequence[str] = ()  # the analyses that this call runs
     _shared: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -72,7 +72,7 @@ def analyze(
             f"{out} holds the results of {others.pop()}. Give each study its own folder."
         )
 
-    context = Context(study, bids, out, options, workers, found, blank, quick, subjects)
+    context = Context(study, bids, out, options, workers, found, blank, quick, subjects, names)
     log = Console(stderr=True, quiet=workers.quiet, highlight=False)
     for place, name in enumerate(names, 1):
         log.out(f"[{place}/{len(names)}] {name}")

@@ -72,7 +72,9 @@ def test_many_labellings_of_any_voxel_sets_equal_single_calls():
 def test_missing_values_and_lone_classes_are_refused():
     spheres, y = sparse.csr_array(np.ones((1, 2))), np.array([0, 1, 0, 0])
     with pytest.raises(UserError, match="NaN"):
-        naive_bayes_searchlight(np.full((4, 2), np.nan), y, np.arange(4) // 2, spheres)
+        naive_bayes_searchlight(
+            np.full((4, 2), np.nan), np.arange(4) % 2, np.arange(4) // 2, spheres
+        )
     with pytest.raises(UserError, match="every class in at least two groups"):
         naive_bayes_searchlight(np.eye(4, 2), y, np.arange(4) // 2, spheres)
 

@@ -6,6 +6,7 @@ fill the processor's vector lanes. Terms are single precision, and a decision th
 variance smoothing could turn is made again in double precision, so answers are scikit-learn's.
 """
 
+import math
 from typing import NamedTuple
 
 import numba
@@ -15,40 +16,36 @@ from scipy import sparse
 from voxcore.errors import UserError
 
 VARIANCE_SMOOTHING = 1e-9  # of the largest variance among a model's voxels, as in scikit-learn
-_NO_VARIANCE = 1e-12  # of a voxel's own variance: what is left of zero after subtracting sums
-_ROUNDING = 4e-7
-_LANES = 64
-_WORKING_BYTES = 128 << 20
+_ROUNDING = 3e-7  # of a standardised variance in single precision
+_LANES = 128
+_RING_BYTES = 32 << 20
+_CHUNK = 32  # voxels whose moments come from one matrix product
 _STRIDE = 8  # sphere members added in one pass
 
 _kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 _inlined = numba.njit(inline="always", fastmath=True, error_model="numpy")
 
 
-class _Spheres(NamedTuple):
+class _Data(NamedTuple):
+    """What no fold or labelling changes."""
+
+    values: np.ndarray  # (voxels, trials), centred
+    powers: np.ndarray  # (chunks, 2 × _CHUNK, trials): each voxel standardised, then its squares
+    smoothing: np.ndarray  # (voxels,) the most that is added to a standardised variance; -1: flat
     starts: np.ndarray  # (spheres + 1,) into `members`
     members: np.ndarray  # voxels
-    live: int  # terms are kept for this many consecutive voxels, a power of two
+    ring: int  # terms are kept for this many consecutive voxels, a power of two
 
 
 class _Fold(NamedTuple):
-    """What a fold's models need that no labelling changes. Voxels are standardised."""
+    """One fold of a block of labellings."""
 
-    tests: np.ndarray  # (voxels, tests)
-    moments: np.ndarray  # (voxels, 2): sum and sum of squares of the training trials
-    variance: np.ndarray  # (voxels,) of the training trials, in the data's units
-    unit: np.ndarray  # (voxels,) the variance that standardising divided by; 0 if constant
-    smoothing: np.ndarray  # (voxels,) the most that any sphere adds to a standardised variance
-
-
-class _Labels(NamedTuple):
-    """A block of labellings, as one fold sees them."""
-
-    totals: np.ndarray  # (voxels, classes - 1, 2, lanes): `moments` of all trials, from class 1
-    member: np.ndarray  # (classes - 1, tests, lanes): 1 where a test trial is of that class
-    share: np.ndarray  # (classes, lanes): 1 / the number of training trials
+    labels: np.ndarray  # (lanes, trials); -1 for the test trials
+    averager: np.ndarray  # (trials, classes × lanes): weights that give the training means
+    counts: np.ndarray  # (classes, lanes) of training trials
+    tests: np.ndarray  # trials
     truth: np.ndarray  # (tests × lanes,)
-    credit: np.ndarray  # (tests × lanes,): what a right answer adds to the accuracy
+    credit: np.ndarray  # (tests × lanes,): the whole points that a right answer earns
 
 
 def naive_bayes_searchlight(
@@ -67,93 +64,96 @@ def naive_bayes_searchlight(
     variance unless `pooled`. With `balanced`, a fold's accuracy is its mean over classes. Trials
     of group -1 are always trained on, and never tested.
     """
-    stack = np.atleast_2d(labels)
-    X = np.asarray(X, dtype=np.float64)
-    if not np.isfinite(X).all():
-        raise UserError("The searchlight's data hold NaN or infinity. Mask those voxels out.")
+    stack = np.atleast_2d(labels).astype(np.int32)
     held_out = [np.asarray(groups) == group for group in np.unique(groups) if group != -1]
-    n_classes = max(int(stack.max()) + 1, 2)
-    packed = _pack(spheres)
-    unit = np.where(np.ptp(X, axis=0) > 0, X.var(axis=0), 0)
-    z = (X - X.mean(axis=0)) / np.sqrt(np.where(unit > 0, unit, np.inf))
-    powers = np.stack([z.T, z.T**2], axis=1)
-    is_class = np.arange(n_classes)[:, None, None] == stack.T  # (classes, trials, labellings)
-    if not all(is_class[:, ~test].any(axis=1).all() for test in held_out):
+    classes = np.arange(max(stack.max() + 1, 2))[:, None, None]
+    if not all((classes == stack[:, ~test]).any(axis=2).all() for test in held_out):
         raise UserError("Leaving one group out needs every class in at least two groups.")
-    folds = _folds(powers, unit, held_out, packed)
-
     most_tests = max(test.sum() for test in held_out)
-    lane_bytes = (n_classes - 1) * (4 * most_tests * packed.live + 16 * len(unit))
-    lanes = int(np.clip(_WORKING_BYTES // lane_bytes // 8 * 8, 8, _LANES))
+    data = _prepare(X, spheres, fewest_training=len(X) - most_tests)
+
+    lane_bytes = 4 * (len(classes) - 1) * most_tests * data.ring
+    lanes = int(np.clip(_RING_BYTES // lane_bytes // 8 * 8, 8, _LANES))
     accuracy = np.empty((len(stack), spheres.shape[0]), np.float32 if labels.ndim > 1 else float)
     for start in range(0, len(stack), lanes):
-        block = is_class[:, :, start : start + lanes].astype(np.float64)
-        totals = np.stack([powers.reshape(-1, len(X)) @ each for each in block[1:]])
-        totals = np.ascontiguousarray(
-            totals.reshape(n_classes - 1, len(unit), 2, -1).swapaxes(0, 1)
-        )
-        scores = np.zeros((spheres.shape[0], block.shape[2]))
-        for fold, test in zip(folds, held_out, strict=True):
-            _score(packed, fold, _labels(totals, block, test, balanced), pooled, scores)
-        scores /= len(folds)
-        accuracy[start : start + lanes] = scores.T
-    return accuracy if labels.ndim > 1 else accuracy[0].round(12)
+        folds, full_marks = _folds(stack[start : start + lanes], classes, held_out, balanced)
+        points = np.zeros((spheres.shape[0], len(folds[0].labels)), np.int32)
+        for fold in folds:
+            _score(data, fold, pooled, points)
+        _transposed_shares(points, full_marks, accuracy[start : start + lanes])
+    return accuracy if labels.ndim > 1 else accuracy[0]
 
 
-def _pack(spheres: sparse.csr_array) -> _Spheres:
-    starts, members = spheres.indptr.astype(np.int64), spheres.indices.astype(np.int32)
+def _prepare(X: np.ndarray, spheres: sparse.csr_array, fewest_training: int) -> _Data:
+    starts, members = spheres.indptr.astype(np.int32), spheres.indices.astype(np.int32)
     if not np.diff(starts).all():
         raise UserError("Every sphere or region needs at least one voxel.")
-    reached = np.maximum.accumulate(np.maximum.reduceat(members, starts[:-1]))
-    span = (reached - np.minimum.reduceat(members, starts[:-1])).max()
-    return _Spheres(starts, members, 1 << int(span).bit_length())
+    if not np.isfinite(X).all():
+        raise UserError("The searchlight's data hold NaN or infinity. Mask those voxels out.")
+    values = np.array(X.T, dtype=np.float64, order="C")
+    powers = np.zeros((-(-len(values) // _CHUNK), 2 * _CHUNK, len(X)), np.float32)
+    values -= values[:, :1].copy()  # leaves a flat voxel exactly 0, which its mean might not
+    values -= values.mean(axis=1, keepdims=True)
+    variance = np.einsum("vt,vt->v", values, values) / len(X)
+    standard, squares = powers.reshape(-1, 2, len(X))[: len(values)].swapaxes(0, 1)
+    standard[:] = values / np.sqrt(np.where(variance > 0, variance, 1))[:, None]
+    np.square(standard, out=squares)
+    largest, span = _survey(starts, members, variance)
+    # A training set's variance is at most this many times that of all the trials.
+    most = VARIANCE_SMOOTHING * largest * len(X) / fewest_training
+    smoothing = np.divide(most, variance, out=np.full(len(values), -1.0), where=variance > 0)
+    return _Data(values, powers, smoothing.clip(max=1e6), starts, members, 1 << span.bit_length())
 
 
 def _folds(
-    powers: np.ndarray, unit: np.ndarray, held_out: list[np.ndarray], spheres: _Spheres
-) -> list[_Fold]:
-    whole = powers.sum(axis=2)
-    # A training set's variance is at most this many times that of all the trials.
-    inflation = powers.shape[2] / min((~test).sum() for test in held_out)
-    largest = _largest_nearby(spheres, unit) * inflation
-    smoothing = VARIANCE_SMOOTHING * largest / np.where(unit > 0, unit, np.inf)
+    block: np.ndarray, classes: np.ndarray, held_out: list[np.ndarray], balanced: bool
+) -> tuple[list[_Fold], int]:
+    """The folds of `block` (lanes, trials), and the points for getting every trial right."""
+    is_class = classes == block  # (classes, lanes, trials)
+    # A trial's share of the accuracy is 1 / its divisor. Whole points keep equal scores equal.
+    divisors = np.ones(block.shape, np.int64)
+    for test in held_out:
+        counts = is_class[:, :, test].sum(axis=2, keepdims=True)
+        by_class = (is_class[:, :, test] * counts).sum(axis=0) * (counts > 0).sum(axis=0)
+        divisors[:, test] = len(held_out) * (by_class if balanced else test.sum())
+    full_marks = min(math.lcm(*np.unique(divisors).tolist()), 2**31 - block.shape[1])
+    credit = np.rint(full_marks / divisors).astype(np.int32)
     folds = []
     for test in held_out:
-        moments = whole - (powers.reshape(-1, len(test)) @ test).reshape(whole.shape)
-        mean, square = moments.T / (~test).sum()
-        tests = np.ascontiguousarray(powers[:, 0, test])
-        folds.append(_Fold(tests, moments, (square - mean**2) * unit, unit, smoothing))
-    return folds
+        trained = (is_class & ~test).reshape(-1, len(test))
+        sizes = trained.sum(axis=1)
+        averager = np.array(trained.T / sizes, np.float32, order="C")
+        labels = np.ascontiguousarray(np.where(test, np.int32(-1), block))
+        truth, earned = block.T[test].ravel(), credit.T[test].ravel()
+        by_lane = sizes.reshape(len(classes), -1)
+        folds.append(_Fold(labels, averager, by_lane, np.flatnonzero(test), truth, earned))
+    return folds, full_marks
 
 
-def _labels(totals: np.ndarray, block: np.ndarray, test: np.ndarray, balanced: bool) -> _Labels:
-    member = block[:, test]
-    counts = member.sum(axis=1, keepdims=True)
-    if balanced:
-        credit = (member / np.maximum(counts, 1)).sum(axis=0) / (counts > 0).sum(axis=0)
-    else:
-        credit = np.full(member.shape[1:], 1 / test.sum())
-    return _Labels(
-        totals,
-        np.ascontiguousarray(member[1:]),
-        np.ascontiguousarray(1 / block[:, ~test].sum(axis=1)),
-        member.argmax(axis=0).astype(np.int32).ravel(),
-        credit.ravel(),
-    )
+@numba.njit(cache=True, nogil=True)
+def _transposed_shares(points: np.ndarray, full_marks: int, accuracy: np.ndarray) -> None:
+    for first in range(0, len(points), _CHUNK):
+        for lane in range(len(accuracy)):
+            for sphere in range(first, min(first + _CHUNK, len(points))):
+                accuracy[lane, sphere] = min(points[sphere, lane] / full_marks, 1.0)
 
 
 @_kernel
-def _largest_nearby(spheres: _Spheres, values: np.ndarray) -> np.ndarray:
-    """For each voxel, the largest value in any sphere that holds it."""
-    largest = values.copy()
-    for sphere in range(len(spheres.starts) - 1):
-        members = spheres.members[spheres.starts[sphere] : spheres.starts[sphere + 1]]
-        top = 0.0
-        for voxel in members:
-            top = max(top, values[voxel])
-        for voxel in members:
-            largest[voxel] = max(largest[voxel], top)
-    return largest
+def _survey(
+    starts: np.ndarray, members: np.ndarray, variance: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """The largest variance in each voxel's spheres, and how far back any sphere reaches."""
+    largest = variance.copy()
+    reached = span = 0
+    for sphere in range(len(starts) - 1):
+        top, earliest = 0.0, len(variance)
+        for place in range(starts[sphere], starts[sphere + 1]):
+            top = max(top, variance[members[place]])
+            reached, earliest = max(reached, members[place]), min(earliest, members[place])
+        span = max(span, reached - earliest)
+        for place in range(starts[sphere], starts[sphere + 1]):
+            largest[members[place]] = max(largest[members[place]], top)
+    return largest, span
 
 
 @_inlined
@@ -164,148 +164,137 @@ def _log(x: np.float32) -> np.float32:
     mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
     s = (mantissa - np.float32(1)) / (mantissa + np.float32(1))
     q = s * s
-    series = np.float32(2 / 3) + q * (np.float32(2 / 5) + q * np.float32(2 / 7))
-    return s * (np.float32(2) + q * series) + np.float32(np.int32(exponent)) * np.float32(
-        0.69314718
-    )
+    series = np.float32(2) + q * (np.float32(2 / 3) + q * (np.float32(0.4) + q * np.float32(2 / 7)))
+    return s * series + np.float32(np.int32(exponent)) * np.float32(math.log(2))
 
 
-@_inlined
-def _fit_voxel(
-    voxel: int, fold: _Fold, labels: _Labels, pooled: bool, sums: np.ndarray, fitted: np.ndarray
-) -> None:
-    """Fill `fitted` (classes, 2, lanes) with the training means and inverse variances."""
-    totals, member, share = labels.totals, labels.member, labels.share
-    n_classes, lanes = share.shape
-    for moment in range(2):
-        whole = fold.moments[voxel, moment]
-        for lane in range(lanes):
-            sums[0, moment, lane] = whole
-        for c in range(1, n_classes):
-            for lane in range(lanes):
-                sums[c, moment, lane] = totals[voxel, c - 1, moment, lane]
-            for test in range(fold.tests.shape[1]):
-                x = fold.tests[voxel, test]
-                power = x * x if moment else x
-                for lane in range(lanes):
-                    sums[c, moment, lane] -= power * member[c - 1, test, lane]
-            for lane in range(lanes):
-                sums[0, moment, lane] -= sums[c, moment, lane]
-    floor = np.float32(min(fold.smoothing[voxel], 1e6))
-    for c in range(n_classes):
-        for lane in range(lanes):
-            mean = sums[c, 0, lane] * share[c, lane]
-            fitted[c, 0, lane] = mean
-            fitted[c, 1, lane] = sums[c, 1, lane] * share[c, lane] - mean * mean
-    if pooled:
+@_kernel
+def _pool(moments: np.ndarray, counts: np.ndarray) -> None:
+    """Change the mean squares in `moments` so that every class has the pooled variance."""
+    n_classes, lanes = counts.shape
+    for row in range(0, len(moments), 2):
         for lane in range(lanes):
             scatter = trials = 0.0
             for c in range(n_classes):
-                scatter += fitted[c, 1, lane] / share[c, lane]
-                trials += 1 / share[c, lane]
-            fitted[:, 1, lane] = scatter / trials
-    for c in range(n_classes):
-        for lane in range(lanes):
-            fitted[c, 1, lane] = np.float32(1) / (fitted[c, 1, lane] + floor)
+                k = c * lanes + lane
+                scatter += counts[c, lane] * (
+                    moments[row + 1, k] - moments[row, k] * moments[row, k]
+                )
+                trials += counts[c, lane]
+            for k in range(lane, n_classes * lanes, lanes):
+                moments[row + 1, k] = scatter / trials + moments[row, k] * moments[row, k]
 
 
 @_inlined
-def _voxel_terms(voxel: int, fold: _Fold, fitted: np.ndarray, terms: np.ndarray) -> float:
-    """Fill `terms` with twice each class's log odds against class 0; returns their likely error."""
-    n_classes, _, lanes = fitted.shape
-    n_tests = fold.tests.shape[1]
-    sharpest = np.int32(0)  # positive floats order as their bits do, and integers vectorise
-    for c in range(n_classes):
-        for lane in range(lanes):
-            sharpest = max(sharpest, np.float32(fitted[c, 1, lane]).view(np.int32))
-    farthest = 0.0
-    for c in range(1, n_classes):
-        first = (c - 1) * n_tests * lanes
-        offsets = terms[first : first + lanes]
-        for lane in range(lanes):
-            offsets[lane] = _log(fitted[c, 1, lane] / fitted[0, 1, lane])
-        for test in range(n_tests - 1, -1, -1):  # the first trial's terms replace the offsets
-            x = np.float32(fold.tests[voxel, test])
-            farthest = max(farthest, abs(x))
-            row = terms[first + test * lanes : first + (test + 1) * lanes]
-            for lane in range(lanes):
-                base, own = x - fitted[0, 0, lane], x - fitted[c, 0, lane]
-                gain = base * base * fitted[0, 1, lane] - own * own * fitted[c, 1, lane]
-                row[lane] = offsets[lane] + gain
-    weight = max(np.int32(sharpest).view(np.float32), 1.0)
-    return (farthest + 1.5) ** 2 * weight * (_ROUNDING + fold.smoothing[voxel] * weight)
+def _invert(moments: np.ndarray, row: int, floor: np.float32, weights: np.ndarray) -> np.float32:
+    """Fill `weights` (classes × lanes) with one voxel's inverse variances; returns the largest."""
+    largest = np.int32(0)  # positive floats order as their bits do, and integers vectorise
+    for k in range(len(weights)):
+        variance = abs(moments[row + 1, k] - moments[row, k] * moments[row, k])
+        weights[k] = np.float32(1) / (variance + floor)
+        largest = max(largest, np.float32(weights[k]).view(np.int32))
+    return np.int32(largest).view(np.float32)
 
 
 @_kernel
-def _decide_exactly(
-    members: np.ndarray, test: int, lane: int, fold: _Fold, labels: _Labels, pooled: bool
-) -> int:
-    """One sphere's class for one trial and labelling, in double precision."""
-    share = labels.share[:, lane]
-    n_classes = len(share)
-    smoothing = 0.0
-    for voxel in members:
-        smoothing = max(smoothing, VARIANCE_SMOOTHING * fold.variance[voxel])
-    mean, variance, cost = np.zeros((3, n_classes))
-    for voxel in members:
-        if fold.unit[voxel] == 0 or smoothing == 0:
-            continue
-        mean[0], variance[0] = fold.moments[voxel, 0], fold.moments[voxel, 1]
-        for c in range(1, n_classes):
-            mean[c] = labels.totals[voxel, c - 1, 0, lane]
-            variance[c] = labels.totals[voxel, c - 1, 1, lane]
-            for other in range(fold.tests.shape[1]):
-                x = fold.tests[voxel, other] * labels.member[c - 1, other, lane]
-                mean[c] -= x
-                variance[c] -= x * x
-            mean[0] -= mean[c]
-            variance[0] -= variance[c]
-        scatter = trials = 0.0
+def _decide_exactly(data: _Data, fold: _Fold, sphere: int, decision: int, pooled: bool) -> int:
+    """The class for one sphere, test trial and labelling, in double precision."""
+    n_classes, lanes = fold.counts.shape
+    labels, counts = fold.labels[decision % lanes], fold.counts[:, decision % lanes]
+    members = data.members[data.starts[sphere] : data.starts[sphere + 1]]
+    gaps, variances = np.zeros((len(members), n_classes)), np.zeros((len(members), n_classes))
+    smoothing, some_training_trial = 0.0, np.argmax(labels)
+    for place in range(len(members)):
+        row = data.values[members[place]]
+        origin = row[some_training_trial]  # a voxel flat in training then gives exact zeros
+        for trial in range(len(row)):
+            if labels[trial] >= 0:
+                gaps[place, labels[trial]] += row[trial] - origin
+                variances[place, labels[trial]] += (row[trial] - origin) * (row[trial] - origin)
+        total = squares = scatter = trials = 0.0
         for c in range(n_classes):
-            mean[c] *= share[c]
-            variance[c] = variance[c] * share[c] - mean[c] ** 2
-            scatter += variance[c] / share[c]
-            trials += 1 / share[c]
-        for c in range(n_classes):
-            spread = scatter / trials if pooled else variance[c]
-            spread = spread * (spread > _NO_VARIANCE) + smoothing / fold.unit[voxel]
-            cost[c] += np.log(spread) + (fold.tests[voxel, test] - mean[c]) ** 2 / spread
-    return int(np.argmin(cost))
+            total, squares = total + gaps[place, c], squares + variances[place, c]
+            mean = gaps[place, c] / counts[c]
+            variances[place, c] = max(variances[place, c] / counts[c] - mean * mean, 0.0)
+            gaps[place, c] = row[fold.tests[decision // lanes]] - origin - mean
+            scatter, trials = scatter + counts[c] * variances[place, c], trials + counts[c]
+        for c in range(n_classes * pooled):
+            variances[place, c] = scatter / trials
+        smoothing = max(smoothing, VARIANCE_SMOOTHING * (squares - total * total / trials) / trials)
+    choice, least = 0, 1e300
+    for c in range(n_classes if smoothing > 0 else 0):
+        cost = 0.0
+        for place in range(len(members)):
+            variance = variances[place, c] + smoothing
+            cost += math.log(variance) + gaps[place, c] * gaps[place, c] / variance
+        if cost < least:
+            choice, least = c, cost
+    return choice
 
 
 @_kernel
-def _score(
-    spheres: _Spheres, fold: _Fold, labels: _Labels, pooled: bool, scores: np.ndarray
-) -> None:
-    """Add one fold's accuracies to `scores` (spheres, lanes)."""
-    n_classes, lanes = labels.share.shape
-    decisions = len(labels.truth)
-    width = (n_classes - 1) * decisions
-    wrap, blank = spheres.live - 1, spheres.live
-    terms = np.zeros((spheres.live + 1, width), np.float32)  # a ring of voxels, and a row of zeros
-    errors = np.zeros(spheres.live)
-    sums, fitted = np.empty((n_classes, 2, lanes)), np.empty((n_classes, 2, lanes), np.float32)
-    odds, rows = np.empty(width, np.float32), np.empty(len(fold.unit) + _STRIDE, np.uint32)
-    best, lead = np.empty(decisions, np.float32), np.empty(decisions, np.float32)
-    choice = np.empty(decisions, np.int32)
-    ready = 0
-    for sphere in range(len(scores)):
-        members = spheres.members[spheres.starts[sphere] : spheres.starts[sphere + 1]]
-        size, error = len(members), 0.0
+def _score(data: _Data, fold: _Fold, pooled: bool, points: np.ndarray) -> None:
+    """Add one fold's points to `points` (spheres, lanes).
+
+    This is one function because numba counts references to each array that crosses a call.
+    """
+    _, powers, smoothing, starts, members, ring = data
+    labels, averager, counts, tests, truth, credit = fold
+    lanes, decisions = np.uint64(len(labels)), np.uint64(len(truth))
+    n_classes = len(counts)
+    width = (n_classes - 1) * len(truth)
+    terms = np.zeros((ring + 1, width), np.float32)  # twice the log odds against class 0; a 0 row
+    errors = np.zeros(ring)  # squared
+    moments = np.empty((2 * _CHUNK, averager.shape[1]), np.float32)
+    weights, offsets = np.empty(averager.shape[1], np.float32), np.empty(len(labels), np.float32)
+    odds, rows = np.empty(width, np.float32), np.empty(len(smoothing) + _STRIDE, np.uint32)
+    best, lead = np.empty(len(truth), np.float32), np.empty(len(truth), np.float32)
+    choice = np.empty(len(truth), np.int32)
+    voxel = 0
+    for sphere in range(len(points)):
+        first, size = starts[sphere], starts[sphere + 1] - starts[sphere]
+        latest = 0
         for place in range(size):
-            while ready <= members[place]:
-                if fold.unit[ready] > 0:
-                    _fit_voxel(ready, fold, labels, pooled, sums, fitted)
-                    errors[ready & wrap] = _voxel_terms(ready, fold, fitted, terms[ready & wrap])
-                else:
-                    terms[ready & wrap], errors[ready & wrap] = 0, 0
-                ready += 1
-            rows[place] = members[place] & wrap
-            error += errors[rows[place]]
-        rows[size : size + _STRIDE] = blank
+            member = members[np.uint64(first + place)]
+            rows[place], latest = member & (ring - 1), max(latest, member)
+        for place in range(_STRIDE):
+            rows[np.uint64(size + place)] = ring
 
+        # Bring the terms up to the sphere's last voxel.
+        while voxel <= latest:
+            chunk, row, slot = voxel // _CHUNK, 2 * (voxel % _CHUNK), voxel & (ring - 1)
+            if row == 0:
+                np.dot(powers[chunk], averager, moments)
+                if pooled:
+                    _pool(moments, counts)
+            if smoothing[voxel] < 0:
+                terms[slot], errors[slot] = 0, 0
+                voxel += 1
+                continue
+            weight = max(_invert(moments, row, np.float32(smoothing[voxel]), weights), 1.0)
+            farthest, at = 0.0, np.uint64(0)
+            for other in range(1, n_classes):
+                own = np.uint64(other) * lanes
+                for lane in range(lanes):
+                    offsets[lane] = _log(weights[own + lane] / weights[lane])
+                for test in range(len(tests)):
+                    x = powers[chunk, row, tests[test]]
+                    farthest = max(farthest, abs(x))
+                    for lane in range(lanes):
+                        base, gap = x - moments[row, lane], x - moments[row, own + lane]
+                        gain = base * base * weights[lane] - gap * gap * weights[own + lane]
+                        terms[slot, at + lane] = offsets[lane] + gain
+                    at += lanes
+            slack = _ROUNDING + 8 * smoothing[voxel]
+            errors[slot] = (slack * (weight * (farthest + 1.5)) ** 2) ** 2
+            voxel += 1
+
+        # Add them up over the sphere.
+        error = errors[rows[0]]
         for k in range(width):
             odds[k] = terms[rows[0], k]
+        for place in range(1, size):
+            error += errors[rows[place]]
         for place in range(1, size, _STRIDE):
             a, b, c, d = rows[place], rows[place + 1], rows[place + 2], rows[place + 3]
             e, f, g, h = rows[place + 4], rows[place + 5], rows[place + 6], rows[place + 7]
@@ -313,25 +302,23 @@ def _score(
                 half = terms[a, k] + terms[b, k] + terms[c, k] + terms[d, k]
                 odds[k] += half + (terms[e, k] + terms[f, k] + terms[g, k] + terms[h, k])
 
+        # Choose classes, again where the lead is within the error, and score them.
         for k in range(decisions):
             best[k], lead[k], choice[k] = max(odds[k], np.float32(0)), abs(odds[k]), odds[k] > 0
         for other in range(2, n_classes):
-            row = odds[(other - 1) * decisions : other * decisions]
             for k in range(decisions):
-                ahead = row[k] - best[k]
+                ahead = odds[np.uint64(other - 1) * decisions + k] - best[k]
                 lead[k] = ahead if ahead > 0 else min(lead[k], -ahead)
                 choice[k] = other if ahead > 0 else choice[k]
-                best[k] = max(best[k], row[k])
-        margin, doubtful = np.float32(min(error, 1e37)), False
+                best[k] += max(ahead, np.float32(0))
+        margin, narrowest = np.float32(min(np.sqrt(error), 1e37)), np.int32(0x7F000000)
         for k in range(decisions):
-            doubtful |= lead[k] < margin
-        if doubtful:
-            for k in range(decisions):
-                if lead[k] < margin:
-                    choice[k] = _decide_exactly(
-                        members, k // lanes, k % lanes, fold, labels, pooled
-                    )
-        for first in range(0, decisions, lanes):
+            narrowest = min(narrowest, np.float32(abs(lead[k])).view(np.int32))
+        if np.int32(narrowest).view(np.float32) < margin:
+            for doubtful in range(len(lead)):
+                if lead[doubtful] < margin:
+                    choice[doubtful] = _decide_exactly(data, fold, sphere, doubtful, pooled)
+        for test in range(len(tests)):
+            at = np.uint64(test) * lanes
             for lane in range(lanes):
-                k = np.uint64(first + lane)
-                scores[sphere, lane] += labels.credit[k] * (choice[k] == labels.truth[k])
+                points[sphere, lane] += credit[at + lane] * (choice[at + lane] == truth[at + lane])
