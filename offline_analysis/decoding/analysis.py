@@ -60,6 +60,8 @@ def _analyse(
     runs = choose_runs(bids, settings, notes)
     settings = resolve(settings, runs, notes)
     runs = prepare(bids, work_dir, runs, settings, workers, report)
+    for what, why in report.exclusions:
+        notes.exclude(what, why)
     groups: dict[str, list[Run]] = {}
     for run in runs:
         name = "group" if settings.across_people else f"sub-{run.name.subject}"

@@ -44,7 +44,7 @@ def write_outputs(result: Result, report: Report, out: Path) -> None:
 
     # Folder names can identify people, so only the names of files are kept.
     settings = json.loads(json.dumps(dataclasses.asdict(result.settings), default=lambda p: p.name))
-    report.settings = settings
+    report.settings = {name: value for name, value in settings.items() if value not in (None, [])}
     fill_report(report, result)
     report.write(out / "report.html")
     write_json(

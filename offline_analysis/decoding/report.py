@@ -187,7 +187,9 @@ def _add_patterns(report: Report, result: Result) -> None:
             panel.set_axis_off()
             if index < len(pattern):
                 cut = np.quantile(np.abs(pattern[index]), 1 - _STRONGEST)
-                draw_map(panel, pattern[index], mask, owner.run.affine, cut, _background(owner))
+                affine, top = owner.run.affine, np.abs(pattern).max()
+                if layer := draw_map(panel, pattern[index], mask, affine, cut, _background(owner)):
+                    layer.set(cmap="coolwarm", clim=(-top, top))
                 if len(pattern) > 1 and classes[index].isascii():
                     panel.set_title(_plain(classes[index]), loc="left", fontsize=10)
         section.figure(figure, name)

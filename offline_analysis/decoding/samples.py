@@ -15,6 +15,7 @@ from offline_analysis.decoding.settings import Settings
 from offline_analysis.decoding.trials import Notes, label_events
 from offline_analysis.jobs import Workers
 from tasks.paradigms import paradigm_of_task
+from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.bids.events import match_labels
 from voxcore.errors import UserError
@@ -74,6 +75,8 @@ def prepare(
     report: Report,
 ) -> list[Run]:
     """These runs, realigned or normalised if they need to be."""
+    # Faults are looked for before the minutes that preprocessing can take.
+    atlas.region_labels([name for name in settings.regions + settings.exclude if name != "all"])
     people = sorted({run.name.subject for run in runs})
     group_map = settings.searchlight and len(people) > 1 and not settings.space
     needs_mni = settings.across_people or settings.regions or settings.exclude
