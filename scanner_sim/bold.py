@@ -19,16 +19,18 @@ from voxcore.imaging import framewise_displacement, resample, rigid_matrix
 Space = Literal["native", "mni"]
 
 # Standard deviations as shares of the baseline, in grey matter, white matter and fluid.
-_LOCAL = (0.0070, 0.0028, 0.0110)
-_BROAD = (0.0030, 0.0010, 0.0030)
+_LOCAL = (0.0060, 0.0021, 0.0095)
+_BROAD = (0.0022, 0.0008, 0.0025)
+_GLOBAL = (0.0023, 0.0009, 0.0020)
 _BREATH = (0.0010, 0.0006, 0.0020)
 _PULSE = (0.0008, 0.0002, 0.0060)
-_DRIFT = (0.0050, 0.0040, 0.0060)
+_DRIFT = (0.0160, 0.0130, 0.0180)
 _UNSTEADY = (0.14, 0.05, 0.50)  # the first volume's excess: fluid relaxes most slowly
 _RELAXATION_S = 1.6
-_LOCAL_FWHM_MM, _LOCAL_MEMORY_S = 6.0, 3.2
-_BROAD_FWHM_MM, _BROAD_MEMORY_S = 30.0, 7.0
-_THERMAL = 7.0  # in a 31.5 mm³ voxel at 3 T, where grey matter is about 1000
+_LOCAL_FWHM_MM, _LOCAL_MEMORY_S = 5.6, 5.5
+_BROAD_FWHM_MM, _BROAD_MEMORY_S = 30.0, 10.0
+_THERMAL = 5.2  # in a 31.5 mm³ voxel at 3 T, where grey matter is about 1000
+_UNEVENNESS = 0.4  # of the logarithm of the local noise's size, from place to place
 _SPIKE = 0.06
 _JOLT_PER_MM = 0.008  # spin history: what a movement leaves behind after realignment
 
@@ -77,7 +79,11 @@ class Scanner:
         self.baseline = anatomy.epi_baseline(
             self.head, self.baseline_grid, 0.8 * size, generator(*person, "baseline")
         )
-        self.local_size = self.body.noisiness * self.by_tissue(_LOCAL)
+        patches = SmoothNoise(
+            self.grid.shape[::-1], self.grid.voxel_mm[::-1], 10, generator(*person, "patches")
+        )
+        unevenness = np.exp(_UNEVENNESS * patches.next() - _UNEVENNESS**2 / 2)
+        self.local_size = self.body.noisiness * self.by_tissue(_LOCAL) * unevenness
         self.broad_size = self.body.noisiness * self.by_tissue(_BROAD)
 
     def by_tissue(self, sizes: tuple[float, float, float]) -> np.ndarray:
@@ -116,6 +122,7 @@ class Scan:
                 scanner.by_tissue(_DRIFT) * 0.3 * passing.next(),
                 scanner.by_tissue(_UNSTEADY),
                 _JOLT_PER_MM * (lasting.next() - 0.5),
+                scanner.by_tissue(_GLOBAL),
             ]
         )
 
@@ -132,6 +139,7 @@ class Scan:
         elapsed = self._times[:, :1] - self._times[0, 0]
         weights[:, 4] = np.exp(-np.minimum(elapsed / _RELAXATION_S, 9)) * (elapsed < 14)
         weights[:, 5] = framewise_displacement(course.motion)[:, None]
+        weights[:, 6] = course.arousal[:, None]
         reach = self._within_reach()
         self._kept = np.flatnonzero(reach)
         self._points = np.asfortranarray(np.argwhere(reach)[:, ::-1], np.float32)

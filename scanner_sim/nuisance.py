@@ -10,6 +10,7 @@ import numpy as np
 
 _MOTION_AXES = np.array([0.6, 1.0, 1.4, 1.2 / 57, 0.6 / 57, 0.5 / 57])  # nodding dominates
 _BREATH_AXES = np.array([0.0, 1.0, 0.7, 0.3 / 57, 0.0, 0.0])
+_AROUSAL_MEMORY_S = 8.0
 _SPIKES_PER_VOLUME = 1 / 400
 _JERKS_PER_SECOND = 1 / 300
 
@@ -40,6 +41,7 @@ class Nuisance:
     motion: np.ndarray  # 3 mm and 3 radians from the head at rest, as `rigid_matrix` takes them
     breath: np.ndarray  # (volumes, slices), unit variance
     pulse: np.ndarray
+    arousal: np.ndarray  # (volumes,): the slow swell of the whole brain, unit variance
     drift: np.ndarray  # (volumes, 2)
     spike_slice: np.ndarray  # -1 for none
 
@@ -50,10 +52,10 @@ class Nuisance:
         """`times` (volumes, slices) is when each slice is taken. Run 1 starts at rest."""
         count = len(times)
         breath = _rhythm(times, body.breath_hz, 0.25, rng)
-        steps = rng.normal(0, 0.006 * tr**0.5, (count, 6)) + rng.normal(0, 0.0005 * tr, 6)
+        steps = rng.normal(0, 0.006 * tr**0.5, (count, 6)) + rng.normal(0, 0.0007 * tr, 6)
         jerks = rng.random(count) < _JERKS_PER_SECOND * tr * body.restlessness
         steps[jerks] += rng.normal(0, 0.14, (jerks.sum(), 6))
-        wander = steps.cumsum(axis=0) + rng.normal(0, 0.008, (count, 6))
+        wander = steps.cumsum(axis=0) + rng.normal(0, 0.009, (count, 6))
         motion = body.restlessness * wander * _MOTION_AXES + 0.02 * breath[:, :1] * _BREATH_AXES
         start = rng.normal(0, 0.4, 6) * _MOTION_AXES * (run > 1)
         minutes = np.arange(count) * tr / 60
@@ -65,9 +67,19 @@ class Nuisance:
             motion - motion[0] + start,
             breath,
             _rhythm(times, body.pulse_hz, 0.5, rng),
+            _swell(count, np.exp(-tr / _AROUSAL_MEMORY_S), rng),
             np.column_stack([warming, sway]),
             np.where(spiked, rng.integers(slices // 4, slices - slices // 4, count), -1),
         )
+
+
+def _swell(count: int, correlation: float, rng: np.random.Generator) -> np.ndarray:
+    values = rng.normal(size=count)
+    for index in range(1, count):
+        values[index] = (
+            correlation * values[index - 1] + (1 - correlation**2) ** 0.5 * values[index]
+        )
+    return values
 
 
 def _rhythm(times: np.ndarray, hz: float, wander: float, rng: np.random.Generator) -> np.ndarray:
