@@ -1,0 +1,39 @@
+"""What every source of volumes offers, and how it speaks to the operator."""
+
+import logging
+from functools import lru_cache
+from typing import Protocol
+
+from voxcore.wire import Anatomy, RunEnd, Volume
+
+ScanMessage = Volume | Anatomy | RunEnd
+
+# Scanners name folders after the patient and files after UIDs, and libraries quote header values
+# in their errors. So nothing logged here may hold a path, a header's text or a library's message.
+log = logging.getLogger("realtime.sources")
+
+
+class VolumeSource(Protocol):
+    """Gives messages for the service. One thread at a time may use it."""
+
+    def poll(self, timeout: float) -> list[ScanMessage]:
+        """The messages that are ready, as soon as there is one or after `timeout` seconds."""
+
+    def acknowledged(self, message: ScanMessage) -> None:
+        """The service has answered this message, so a restart need not repeat it."""
+
+    def drain(self) -> list[ScanMessage]:
+        """Whole volumes that were held back for an earlier one. Called once, before stopping."""
+
+    def close(self) -> None: ...
+
+
+class Notices:
+    """Logs a remark once, though it may be true of every file of a series."""
+
+    def __init__(self) -> None:
+        self.say = lru_cache(maxsize=256)(self._say)
+
+    @staticmethod
+    def _say(level: int, text: str, about: str = "") -> None:
+        log.log(level, "%s", text)

@@ -1,0 +1,49 @@
+"""Telling a finished file from one whose space was set aside and is still being filled.
+
+Windows shares give a file its full length first, so it parses well while its last rows are zero.
+Some scanners also zero the background, so rows are judged against the volume before.
+"""
+
+import math
+from collections import OrderedDict
+
+import numpy as np
+
+from realtime.sources.slabs import Slab
+
+_WAIT = 2.0  # seconds
+_REMEMBERED = 4096
+
+
+class Blanks:
+    def __init__(self) -> None:
+        self._filled: OrderedDict[tuple, np.ndarray] = OrderedDict()
+
+    def admit(self, slabs: list[Slab], unchanged: float) -> bool:
+        """Whether a file that has been the same for so many seconds can be taken as finished."""
+        seen = {}
+        for slab in slabs:
+            filled = (slab.voxels != 0).sum(axis=0, dtype=np.uint16)  # (row, slice)
+            place = np.rint(slab.positions[0]).tobytes()
+            key = (slab.scan.key, slab.echo_time, slab.voxels.shape, place)
+            if unchanged < _wait(slab, filled, self._filled.get(key)):
+                return False
+            seen[key] = filled
+        for key, filled in seen.items():
+            self._filled[key] = filled
+            self._filled.move_to_end(key)
+        while len(self._filled) > _REMEMBERED:
+            self._filled.popitem(last=False)
+        return True
+
+
+def _wait(slab: Slab, filled: np.ndarray, before: np.ndarray | None) -> float:
+    blank = filled == 0
+    if before is None:
+        return _WAIT if blank.sum(axis=0).max() > 1 else 0
+    columns, rows, _ = slab.voxels.shape
+    lost = blank & (before > columns / 4)
+    if not lost.any():
+        return 0
+    had_noise_everywhere = slab.scan.raw and (before == 0).mean() < 0.05
+    return math.inf if had_noise_everywhere and lost.sum(axis=0).max() > rows / 8 else _WAIT

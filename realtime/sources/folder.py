@@ -1,0 +1,275 @@
+"""A scanner's export folder as a source of volumes."""
+
+import logging
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from realtime.sources.base import Notices, ScanMessage, log
+from realtime.sources.blanks import Blanks
+from realtime.sources.formats import read_file
+from realtime.sources.formats.parrec import partners
+from realtime.sources.ledger import Ledger, default_state
+from realtime.sources.runs import Runs
+from realtime.sources.settings import ExportSettings
+from realtime.sources.slabs import Incomplete, Refused, Slab, Unwanted
+from realtime.sources.stacking import Arrival
+from realtime.sources.watcher import Signature, Watcher, signature
+from voxcore.errors import UserError
+
+_POLL = 0.002  # seconds, while files are arriving
+_IDLE_POLL = 0.02
+_RESUME = 3600.0  # seconds after a stop within which a restart sends what came meanwhile
+_JOIN = 120.0  # seconds after the start within which a run may turn out to be under way
+_JOIN_MISSES = 300  # files of other series in a row that end the search for its beginning
+_GIVE_UP = 10.0  # seconds without a change, after which a file is reported and tried less often
+
+
+@dataclass
+class _Unread:
+    state: tuple[Signature | None, ...]  # of the file and its partner, when last tried
+    changed: float
+    complete: float
+    retry: float = 0.0
+
+
+def _existing(folder: Path) -> str:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Check the path, and that the share is mounted.")
+    return str(folder.resolve())
+
+
+def _state(
+    path: str, look: Callable[[str], Signature | None] = signature
+) -> tuple[Signature | None, ...]:
+    if path[-4:].lower() != ".par":
+        return (look(path),)
+    return look(path), next(filter(None, map(look, map(str, partners(Path(path))))), None)
+
+
+def _report(notices: Notices, reason: Unwanted | Refused) -> None:
+    if str(reason):
+        notices.say(logging.ERROR if isinstance(reason, Refused) else logging.INFO, str(reason))
+
+
+def _report_broken(notices: Notices, status: Signature) -> None:
+    written = time.strftime("%H:%M:%S", time.localtime(max(status[1], 0) / 1e9))
+    text = f"A file of {status[0]} bytes, written at {written}, is unfinished or damaged."
+    notices.say(logging.WARNING, f"{text} It is left out unless it changes.")
+
+
+class FolderSource:
+    """Watches a folder and all below it, without ever writing there.
+
+    Files that were there before `since` (by default, now) are left alone, unless their run goes
+    on or they came while a feeder was being restarted. Notes for that are kept in `state`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: ExportSettings | None = None,
+        state: Path | None = None,
+        since: float | None = None,
+    ) -> None:
+        since = time.time() if since is None else since
+        root = _existing(folder)
+        self._settings = settings or ExportSettings()
+        self._ledger = Ledger(state or default_state(), root)
+        self._watcher = Watcher(root)
+        self._notices = Notices()
+        self._blanks = Blanks()
+        self._unread: dict[str, _Unread] = {}  # queued, or to be tried again
+        self._queue: deque[str] = deque()
+        self._pairs: dict[str, tuple[Signature | None, ...]] = {}  # PAR/REC, as last read
+        self._was_reachable = True
+        self._old = self._sort_out(self._watcher.present(), since)
+        self._started = self._busy = time.monotonic()
+        self._runs = Runs(self._ledger, self._settings, self._started)
+
+    def poll(self, timeout: float) -> list[ScanMessage]:
+        deadline = time.monotonic() + timeout
+        while True:
+            if not self._queue:
+                self._look()
+            if self._queue:
+                self._try(self._queue.popleft())
+            now = time.monotonic()
+            messages = self._runs.take()
+            if messages or now >= deadline:
+                return messages
+            if not self._queue:
+                time.sleep(min(_POLL if now - self._busy < 30 else _IDLE_POLL, deadline - now))
+
+    def acknowledged(self, message: ScanMessage) -> None:
+        self._runs.acknowledged(message)
+
+    def drain(self) -> list[ScanMessage]:
+        self._runs.release(time.monotonic())
+        return self._runs.take()
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    def _sort_out(self, present: dict[str, Signature], since: float) -> list[tuple[str, Signature]]:
+        """Queue the files that are still to be sent. Returns the others, oldest first."""
+        finished, alive, now = self._ledger.finished_files(), self._ledger.last_alive(), time.time()
+        resuming = alive is not None and now - alive < _RESUME
+        # After a longer stop, only the rest of an interrupted run is of interest.
+        interrupted = alive if alive is not None and self._ledger.open_keys() else math.inf
+        old, old_ids = [], set()
+        for path, status in sorted(present.items(), key=lambda item: (item[1][1], item[0])):
+            file_id, written = self._ledger.file_id(path, status), status[1] / 1e9
+            is_new = resuming or since <= written <= now or abs(written - interrupted) < _RESUME
+            if is_new and file_id not in finished:
+                self._enqueue(path, age=now - written)
+            else:
+                old.append((path, status))
+                old_ids.add(file_id)
+                if len(state := _state(path, present.get)) > 1:
+                    self._pairs[path] = state
+        self._ledger.mark_files(finished=old_ids - finished, unfinished=finished - old_ids)
+        self._ledger.beat()
+        if old:
+            log.info("%d earlier files are left alone; `voxloop convert` reads those.", len(old))
+        return old
+
+    def _enqueue(self, path: str, age: float = 0.0) -> None:
+        if path[-4:].lower() == ".rec":  # read along with its header, which may be waiting for it
+            headers = [str(header) for header in partners(Path(path)) if header.exists()]
+            if not headers or age or self._pairs.get(headers[0]) == _state(headers[0]):
+                return
+            path = headers[0]
+        if path not in self._unread:
+            now = self._busy = time.monotonic()
+            self._unread[path] = _Unread(_state(path), now, now - max(age, 0))
+            self._queue.append(path)
+
+    def _look(self) -> None:
+        now = time.monotonic()
+        for path, file in self._unread.items():
+            if now >= file.retry or (now - file.changed < _GIVE_UP and _state(path) != file.state):
+                self._queue.append(path)
+        changes = self._watcher.changes()
+        for path in sorted(changes, key=lambda path: changes[path][1]):
+            self._enqueue(path)
+        if self._watcher.reachable != self._was_reachable:
+            self._was_reachable = self._watcher.reachable
+            if self._was_reachable:
+                log.info("The export folder is back.")
+            else:
+                log.error("The export folder can't be reached. Check the share; watching goes on.")
+        if not self._was_reachable:
+            self._runs.postpone(now)
+        elif not self._queue:
+            self._runs.tick(now)
+            self._ledger.beat()
+        if self._old and now - self._started > _JOIN:
+            self._old = []
+
+    def _try(self, path: str) -> None:
+        file, state, now = self._unread[path], _state(path), time.monotonic()
+        if state[0] is None and self._watcher.reachable and Path(path).parent.exists():
+            del self._unread[path]  # renamed or removed
+            return
+        if state != file.state:
+            file.state, file.changed, file.complete = state, now, now
+        unchanged = now - file.changed
+        before = self._pairs.get(path, ())
+        try:
+            if state != before and set(state) & set(before) and unchanged < _GIVE_UP:
+                raise Incomplete  # the next run has overwritten one file of a pair so far
+            slabs = read_file(Path(path), self._settings)
+            if _state(path) != state or not self._blanks.admit(slabs, unchanged):
+                raise Incomplete
+        except Incomplete:
+            # A share may not show that a file has changed, so it is read again in any case.
+            file.retry = now + min(max(unchanged / 4, 0.02), 5)
+            if unchanged > _GIVE_UP and state[0] is not None:
+                _report_broken(self._notices, state[0])
+            if unchanged > 6 * _GIVE_UP and self._watcher.reachable:
+                del self._unread[path]  # the watcher reports it if it ever changes
+            return
+        except (Unwanted, Refused) as reason:
+            _report(self._notices, reason)
+            if isinstance(reason, Unwanted) and not self._settings_could_help(reason):
+                self._ledger.mark_files(finished=[self._ledger.file_id(path, state[0])])
+            slabs = []
+        del self._unread[path]
+        if state[0] is None or not slabs:
+            return
+        self._watcher.accept(path, state[0])
+        if len(state) > 1:
+            self._pairs[path] = state
+        joins = bool(self._old) and not self._runs.knows(slabs[0].scan)
+        file_id = self._ledger.file_id(path, state[0])
+        arrival = Arrival(state[0][1] / 1e9, file.complete, file_id, len(slabs))
+        for slab in slabs:
+            self._runs.add(slab, arrival, time.monotonic())
+        if joins:
+            self._join(path, state[0], slabs[0])
+
+    @staticmethod
+    def _settings_could_help(reason: Unwanted) -> bool:
+        """Such files are read again after a restart, which may bring other settings."""
+        return "--" in str(reason)
+
+    def _join(self, path: str, written: Signature, newest: Slab) -> None:
+        """Fetch the beginning of a run that was under way when watching began."""
+        near = str(Path(path).parent.parent).rstrip(os.sep) + os.sep
+        if (
+            newest.number <= (newest.scan.first_number or 0)
+            and len(newest.positions) == (newest.scan.slices or 0) * newest.scan.echoes
+        ):
+            return
+        misses, earliest, earlier = 0, written[1], []
+        for candidate, status in reversed(self._old):
+            if misses > _JOIN_MISSES or (earliest - status[1]) / 1e9 > _JOIN:
+                break
+            if candidate == path or not candidate.startswith(near):
+                continue
+            try:
+                slab = read_file(Path(candidate), self._settings)[0]
+            except (Incomplete, Unwanted, Refused):
+                misses += 1
+                continue
+            follows = slab.number < newest.number  # the only sign, where there is no series id
+            if slab.scan.key == newest.scan.key and (follows or not slab.scan.key_is_reused):
+                earlier.append((candidate, status))
+                misses, earliest = 0, status[1]
+            else:
+                misses += 1
+        self._ledger.mark_files(unfinished=[self._ledger.file_id(*file) for file in earlier])
+        for candidate, status in reversed(earlier):
+            self._enqueue(candidate, age=time.time() - status[1] / 1e9)
+
+
+def read_export(folder: Path, settings: ExportSettings | None = None) -> Iterator[ScanMessage]:
+    """The messages for all that is in a finished export."""
+    settings = settings or ExportSettings()
+    files = Watcher(root := _existing(folder)).present()
+    ledger, blanks, notices = Ledger(None, root), Blanks(), Notices()
+    runs = Runs(ledger, settings, now=0)
+    for path in sorted(files):
+        try:
+            slabs = read_file(Path(path), settings)
+            if not blanks.admit(slabs, unchanged=_GIVE_UP):
+                raise Incomplete
+        except Incomplete:
+            if not Path(path).name.lower().endswith((".json", ".txt", ".tsv")):
+                _report_broken(notices, files[path])
+        except (Unwanted, Refused) as reason:
+            _report(notices, reason)
+        else:
+            for slab in slabs:  # the times of copied files say nothing about the scan
+                runs.add(slab, Arrival(written=0, complete=0), now=0)
+            for message in runs.take():
+                yield message
+                runs.acknowledged(message)
+    runs.end_all(now=0)
+    yield from runs.take()
+    ledger.close()

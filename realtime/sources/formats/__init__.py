@@ -1,0 +1,39 @@
+"""Reading a file of any export format, which is recognised by its content."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from realtime.sources.formats import dicom, nifti, parrec
+from realtime.sources.settings import ExportSettings
+from realtime.sources.slabs import Incomplete, Refused, Slab, Unwanted
+
+MAX_FILE_BYTES = 1 << 32
+_HEAD_BYTES = 1024
+
+# These quote header values, the patient's among them, when they find one odd.
+warnings.filterwarnings("ignore", module=r"pydicom|nibabel\.(parrec|nicom)")
+logging.getLogger("pydicom").propagate = False
+
+
+def read_file(path: Path, settings: ExportSettings) -> list[Slab]:
+    """The images in a file. Raises only `Incomplete`, `Unwanted` or `Refused`."""
+    try:
+        with path.open("rb") as file, np.errstate(all="ignore"):
+            head = file.read(_HEAD_BYTES)
+            for reader in (dicom, parrec, nifti):
+                if reader.recognises(head, path):
+                    if path.stat().st_size > MAX_FILE_BYTES:
+                        raise Refused("A file is over 4 GiB. Export one file for each volume.")
+                    file.seek(0)
+                    return reader.read(file.read(), path, settings)
+    except (Unwanted, Refused):
+        raise
+    except Exception:  # a parser that meets half a file can fail in any way
+        raise Incomplete from None
+    # Too short to tell, or space that was set aside and is yet to be filled.
+    if len(head) < 400 or not any(head):
+        raise Incomplete
+    raise Unwanted

@@ -1,0 +1,117 @@
+"""NIfTI: one file a volume, numbered in its name, or one file for a whole run."""
+
+import json
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from isal import isal_zlib
+
+from realtime.sources.formats.vendor import T1_NAME
+from realtime.sources.settings import ExportSettings
+from realtime.sources.slabs import Incomplete, Refused, Scan, Slab, Unwanted
+
+_NAME = re.compile(r"(.*)\.nii(\.gz)?", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"(.*?)(\d{1,9})(\D*)")
+_SPM_NUMBER = re.compile(r"(.*)-(\d{5})-\d{6}(-01)")  # as SPM's DICOM import names them
+_SECONDS = {"sec": 1, "msec": 1e-3, "usec": 1e-6}
+_MILLIMETRES = {"meter": 1e3, "micron": 1e-3}
+_MAX_BYTES = 1 << 32
+
+
+def recognises(head: bytes, path: Path) -> bool:
+    """The name counts too: it holds the volume's number, so a temporary name must wait."""
+    magic = head[:2] == b"\x1f\x8b" or head[344:348] == b"n+1\0" or head[4:8] == b"n+2\0"
+    return magic and _NAME.fullmatch(path.name) is not None
+
+
+def read(content: bytes, path: Path, settings: ExportSettings) -> list[Slab]:
+    if content[:2] == b"\x1f\x8b":
+        unzip = isal_zlib.decompressobj(31)
+        content = unzip.decompress(
+            content, min(_MAX_BYTES, struct.unpack("<I", content[-4:])[0] + 1)
+        )
+        if not unzip.eof:
+            raise Incomplete
+    kind = nib.Nifti2Header if content[4:8] == b"n+2\0" else nib.Nifti1Header
+    header = kind(content[: kind.sizeof_hdr], check=False)
+    data, affine = _voxels(header, content), _affine(header)
+
+    stem = _NAME.sub(r"\1", path.name)
+    numbered = _SPM_NUMBER.fullmatch(stem) or _LAST_NUMBER.fullmatch(stem)
+    volumes = data.shape[3]
+    if volumes == 1 and T1_NAME.search(stem) and max(header["pixdim"][1:4]) <= 2:
+        scan = Scan(str(path), "A NIfTI T1", 0, data.shape[2], anatomical=True, raw=False)
+        return [Slab.from_affine(scan, 1, data[..., 0], affine)]
+    if volumes == 1 and numbered is None:
+        raise Unwanted("A NIfTI volume is passed over: its name has no volume number.")
+    in_series = numbered if volumes == 1 else None
+    prefix = in_series[1].rstrip("_-. ") if in_series else stem
+    sidecar = _sidecar(path.parent, stem, prefix)
+    times = sidecar.get("SliceTiming")
+    scan = Scan(
+        key=f"{path.parent}|{prefix}|{in_series[3] if in_series else ''}|{data.shape[:3]}",
+        title="The NIfTI series",
+        tr=_tr(header, sidecar, settings),
+        slices=data.shape[2],
+        volumes=None if in_series else volumes,
+        first_number=settings.first_number if in_series else 0,
+        key_is_reused=True,
+        raw=False,
+    )
+    clocks = np.array([times], float) if times and len(times) == data.shape[2] else None
+    if clocks is not None and sidecar.get("SliceEncodingDirection") == "k-":
+        clocks = clocks[:, ::-1]
+    numbers = [int(in_series[2])] if in_series else range(volumes)
+    return [
+        Slab.from_affine(scan, number, data[..., index], affine, clocks=clocks)
+        for index, number in enumerate(numbers)
+    ]
+
+
+def _voxels(header: nib.Nifti1Header, content: bytes) -> np.ndarray:
+    """Scaled values, (x, y, z, time)."""
+    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    if not 3 <= len(shape) <= 4 or dtype.kind not in "iuf" or min(shape) < 1:
+        raise Unwanted("A NIfTI file is passed over: it is not a 3D or 4D image of real numbers.")
+    offset = max(int(header["vox_offset"]), header.single_vox_offset)
+    data = np.frombuffer(content, dtype, math.prod(shape), offset)
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0):
+        data = (data * slope + intercept).astype(np.float32)
+    storable = np.float64 if data.itemsize >= 8 else data.dtype.newbyteorder("=")
+    return data.astype(storable, copy=False).reshape((*shape[:3], -1), order="F")
+
+
+def _affine(header: nib.Nifti1Header) -> np.ndarray:
+    forms = [header.get_sform(coded=True)[0], header.get_qform(coded=True)[0]]
+    stated = [form for form in forms if form is not None]
+    if len({np.linalg.det(form) > 0 for form in stated}) != 1:
+        raise Refused(
+            "A NIfTI file has no sform or qform, or the two are mirror images, and left and right "
+            "are never guessed. Have the exporter set its orientation."
+        )
+    stated[0][:3] *= _MILLIMETRES.get(header.get_xyzt_units()[0], 1)
+    return stated[0]
+
+
+def _sidecar(folder: Path, *stems: str) -> dict[str, Any]:
+    for stem in stems:
+        if (path := folder / f"{stem}.json").is_file():
+            return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def _tr(header: nib.Nifti1Header, sidecar: dict[str, Any], settings: ExportSettings) -> float:
+    step, unit = float(header["pixdim"][4]), header.get_xyzt_units()[1]
+    # Writers leave a 1 there when they have nothing to say.
+    is_filler = step == 1 and (header["dim"][0] == 3 or unit == "unknown")
+    seconds = 0 if is_filler else step * _SECONDS.get(unit, 1)
+    tr = float(sidecar.get("RepetitionTime") or (seconds / 1000 if seconds > 30 else seconds))
+    if not (tr > 0 or settings.tr):
+        raise Refused("The NIfTI files give no repetition time. State it with --tr SECONDS.")
+    return round(tr, 6) if tr > 0 else settings.tr or 0

@@ -1,0 +1,332 @@
+"""Finding runs among the slabs that arrive, and turning them into messages."""
+
+import logging
+import secrets
+from dataclasses import dataclass, field
+
+from isal.isal_zlib import crc32
+from pydantic import ValidationError
+
+from realtime.sources.base import Notices, ScanMessage, log
+from realtime.sources.ledger import Ledger, RunRecord
+from realtime.sources.settings import ExportSettings
+from realtime.sources.slabs import Refused, Scan, Slab
+from realtime.sources.stacking import Arrival, Stack, Stacked, slice_times
+from voxcore.wire import Anatomy, RunEnd, Series, Volume
+
+SILENCE = 10.0  # seconds without a file, and at least 4 TRs, end a run
+_OPENING = 2.0  # seconds, and at least 1.5 TRs, to wait for a run's first volume
+_PAUSE = 60.0  # seconds between files that mean a new run, where nothing else tells
+_MEMORY = 600.0  # seconds for which part of a volume waits for the rest
+_FEWEST_T1_SLICES = 16
+
+
+@dataclass
+class _Run:
+    key: str
+    scan: Scan | None  # None until a file comes, after a restart
+    record: RunRecord | None
+    heard: float
+    ended: bool = True  # nothing was sent since the last RunEnd
+    extent: tuple[int, int] | None = None  # slices and echoes, if not as the header says
+    fullest: int = 0  # the most slices seen in a volume
+    changed: float = 0.0  # when that, or the lowest waiting number, last changed
+    stacks: dict[int, Stack] = field(default_factory=dict)
+    waiting: dict[int, Stacked] = field(default_factory=dict)  # until the run is opened
+    sent: dict[int, int] = field(default_factory=dict)  # checksums by volume number
+    last: int = 0  # the highest number sent
+    written: float = 0.0
+
+    @property
+    def tr(self) -> float:
+        return self.record.series.tr if self.record else self.scan.tr if self.scan else 0
+
+    @property
+    def patience(self) -> float:
+        unsure = self.scan and self.scan.first_number is None and min(self.waiting, default=0) > 1
+        return max(SILENCE if unsure else _OPENING, 1.5 * min(self.tr, 30))
+
+
+class Runs:
+    """Takes slabs in any order. All times called `now` are from one monotonic clock."""
+
+    def __init__(self, ledger: Ledger, settings: ExportSettings, now: float) -> None:
+        self._ledger = ledger
+        self._settings = settings
+        self._notices = Notices()
+        self._outbox: list[ScanMessage] = []
+        self._owed: dict[int, list[Arrival]] = {}  # by id of the message
+        self._runs: dict[str, _Run] = {}
+        for key in ledger.open_keys():
+            self._recall(key, now).ended = False
+
+    def take(self) -> list[ScanMessage]:
+        messages, self._outbox = self._outbox, []
+        return messages
+
+    def acknowledged(self, message: ScanMessage) -> None:
+        if isinstance(message, RunEnd):
+            runs = (run for run in self._runs.values() if run.record and not run.ended)
+            if all(run.record and run.record.stream != message.stream for run in runs):
+                self._ledger.end_run(message.stream)
+        arrivals = self._owed.pop(id(message), [])
+        for arrival in arrivals:
+            arrival.owed -= 1
+        if done := [a.file_id for a in arrivals if a.file_id is not None and not a.owed]:
+            self._ledger.mark_files(finished=done)
+
+    def knows(self, scan: Scan) -> bool:
+        key = self._ledger.pseudonym(scan.key)
+        return key in self._runs or (not scan.key_is_reused and self._ledger.run(key) is not None)
+
+    def add(self, slab: Slab, arrival: Arrival, now: float) -> None:
+        scan = slab.scan
+        key = self._ledger.pseudonym(scan.key)
+        run = self._runs.get(key) or self._recall(key, now)
+        run.scan, run.heard = scan, now
+        stack = run.stacks.setdefault(slab.number, Stack())
+        stack.add(slab, arrival)
+        if stack.extent[0] > run.fullest:
+            run.fullest, run.changed = stack.extent[0], now
+        if not scan.anatomical:  # a T1 is in no hurry, and its count of slices is less sure
+            self._complete(run, slab.number, now)
+
+    def tick(self, now: float) -> None:
+        """Act on time having passed. Call it only when no file is waiting to be read."""
+        for run in list(self._runs.values()):
+            if now - run.changed > run.patience:
+                self._count_slices(run, now)
+                self._open(run, now, overdue=True)
+            if run.scan and run.scan.anatomical and run.stacks and now - run.heard > _OPENING:
+                self._complete(run, min(run.stacks), now)
+            if now - run.heard > max(SILENCE, 4 * min(run.tr, 30)):
+                self._end(run, now)
+                if not run.stacks or now - run.heard > _MEMORY:
+                    del self._runs[run.key]
+
+    def postpone(self, now: float) -> None:
+        """Silence so far does not count, as the folder could not be seen."""
+        for run in self._runs.values():
+            run.heard = now
+
+    def release(self, now: float) -> None:
+        """Send the whole volumes that wait for an earlier one."""
+        for run in list(self._runs.values()):
+            self._open(run, now, overdue=True)
+
+    def end_all(self, now: float) -> None:
+        """No more will come of these runs; whatever looks like them from now on is new."""
+        for run in list(self._runs.values()):
+            self._count_slices(run, now)
+            self._end(run, now)
+        self._runs.clear()
+
+    def forget(self, key: str) -> None:
+        self._ledger.forget_run(self._ledger.pseudonym(key))
+
+    def _recall(self, key: str, now: float) -> _Run:
+        run = self._runs[key] = _Run(key, None, self._ledger.run(key), heard=now, changed=now)
+        if run.record is not None:
+            run.extent = (*run.record.shape, 1)[2:4]  # type: ignore[assignment]
+            for number, checksum, written in self._ledger.volumes(run.record.stream):
+                run.sent[number] = checksum
+                run.last, run.written = max(run.last, number), max(run.written, written)
+        return run
+
+    def _complete(self, run: _Run, number: int, now: float) -> None:
+        """Pass a volume on, if it is whole."""
+        scan = run.scan
+        assert scan is not None
+        slices, echoes = (not scan.key_is_reused and run.extent) or (scan.slices, scan.echoes)
+        if slices is None or not run.stacks[number].is_whole(slices, echoes):
+            return
+        try:
+            volume = run.stacks[number].stacked(scan, slices, echoes)
+        except Refused as refusal:
+            self._notices.say(logging.ERROR, str(refusal), run.key)
+            return
+        del run.stacks[number]
+        if scan.anatomical:
+            self._send_anatomy(run, scan, volume)
+            return
+        if scan.key_is_reused and self._begins_anew(run, number, volume):
+            self._end(run, now)
+            run.record, run.sent, run.last, run.written = None, {}, 0, 0.0
+        if run.record is not None:
+            self._send(run, run.record, number, volume, now)
+            return
+        if number < min(run.waiting, default=number + 1):
+            run.changed = now
+        run.waiting[number] = volume
+        self._open(run, now, overdue=False)
+
+    def _begins_anew(self, run: _Run, number: int, volume: Stacked) -> bool:
+        if run.record is None:
+            return False
+        if number in run.sent:
+            return run.sent[number] != _checksum(volume)
+        return volume.voxels.shape != run.record.shape or _written(volume) - run.written > _PAUSE
+
+    def _count_slices(self, run: _Run, now: float) -> None:
+        """Where no header gives the count, two volumes that agree and have stopped growing do."""
+        if run.scan and not run.scan.anatomical and not (run.scan.slices or run.extent):
+            self._adopt_extent(run, now)
+
+    def _adopt_extent(self, run: _Run, now: float, agreeing: int = 2) -> None:
+        extents = [stack.extent for stack in run.stacks.values()]
+        if extents and extents.count(max(extents)) >= agreeing:
+            run.extent = max(extents)
+            for number in sorted(run.stacks):
+                self._complete(run, number, now)
+
+    def _open(self, run: _Run, now: float, overdue: bool) -> None:
+        """Settle what the run's volumes share, from its first volume if that comes in time."""
+        scan = run.scan
+        if scan is None or not run.waiting:
+            return
+        lowest = min(run.waiting)
+        first = scan.first_number
+        if first is None:  # names start at 0 or 1, or else go on counting from the last run
+            first = 0 if lowest == 0 else 1 if lowest < 10 else lowest
+        timings = [slice_times(scan, run.waiting[number].clocks) for number in sorted(run.waiting)]
+        trusted = [times for times, doubtful in timings if not doubtful]
+        settled = lowest <= (scan.first_number or 0) and trusted
+        if not (settled or overdue or len(timings) > 500):
+            return
+        volume, waiting, run.waiting = run.waiting[lowest], run.waiting, {}
+        times = trusted[0] if trusted else timings[0][0]
+        if times is None:
+            times = self._settings.times_of(volume.voxels.shape[2], scan.tr)
+        try:
+            series = Series(
+                affine=volume.affine,
+                tr=scan.tr,
+                slice_times=times,
+                echo_times=volume.echo_times if all(volume.echo_times) else None,
+                volumes=scan.volumes,
+                person=self._person(scan),
+                sidecar=scan.sidecar,
+            )
+        except ValidationError as error:
+            self._refuse(run, scan.title, error)
+            return
+        run.record = RunRecord(
+            stream=secrets.token_hex(12) if scan.key_is_reused else run.key,
+            title=scan.title,
+            first_number=min(first, lowest) if lowest >= 0 else first,
+            series=series,
+            shape=volume.voxels.shape,
+        )
+        size = "×".join(map(str, volume.voxels.shape))
+        log.info("%s began: %s voxels, TR %g s.", scan.title, size, scan.tr)
+        if times is None:
+            log.warning(
+                "%s gives no slice times, so slice timing is not corrected. To correct it, set "
+                "slice_order, or slice_times for its %d slices, under [scanner] in the site file.",
+                scan.title,
+                volume.voxels.shape[2],
+            )
+        for number in sorted(waiting):
+            self._send(run, run.record, number, waiting[number], now)
+
+    def _send(self, run: _Run, record: RunRecord, number: int, volume: Stacked, now: float) -> None:
+        index = number - record.first_number
+        if index < 0 or volume.voxels.shape != record.shape:
+            fault = "has another size than the first"
+            if index < 0:
+                fault = "came too late to be counted as the first. For NIfTI, give --first-number"
+            self._notices.say(logging.ERROR, f"{record.title}: a volume {fault}.", run.key)
+            return
+        age = max(now - max(arrival.complete for arrival in volume.arrivals), 0)
+        try:
+            message = Volume(
+                stream=record.stream,
+                index=index,
+                series=record.series,
+                voxels=volume.voxels,
+                age=age,
+            )
+        except ValidationError as error:
+            self._refuse(run, record.title, error)
+            return
+        if run.ended:
+            run.ended = False
+            self._ledger.open_run(run.key, record)
+        checksum = _checksum(volume)
+        if run.sent.setdefault(number, checksum) != checksum:
+            text = f"{record.title}: two different volumes bear one number, and the first is kept."
+            self._notices.say(logging.ERROR, text, run.key)
+        run.last, run.written = max(run.last, number), max(run.written, _written(volume))
+        self._ledger.add_volume(record.stream, number, run.sent[number], _written(volume))
+        self._post(message, volume)
+        if len(run.sent) == record.series.volumes == run.last - record.first_number + 1:
+            self._send_end(run, record)
+
+    def _send_anatomy(self, run: _Run, scan: Scan, volume: Stacked) -> None:
+        if run.sent:  # a further echo
+            return
+        stream = self._ledger.pseudonym(f"{scan.key}|{_checksum(volume)}")
+        try:
+            message = Anatomy(
+                stream=stream, affine=volume.affine, voxels=volume.voxels, person=self._person(scan)
+            )
+        except ValidationError as error:
+            self._refuse(run, scan.title, error)
+            return
+        run.sent[1] = 0
+        log.info("%s is a T1: %s voxels.", scan.title, "×".join(map(str, volume.voxels.shape)))
+        self._post(message, volume)
+
+    def _end(self, run: _Run, now: float) -> None:
+        scan = run.scan
+        if scan is not None and not (run.record or run.extent or run.sent or run.waiting):
+            # The header promised what no volume has: take the volumes as they are, unless whole
+            # files of slices are missing.
+            files = {len(slabs) for stack in run.stacks.values() for slabs in stack.echoes.values()}
+            unbroken = files == {1} or run.fullest >= (scan.slices or 0)
+            if unbroken and scan.anatomical and run.fullest >= _FEWEST_T1_SLICES:
+                self._adopt_extent(run, now, agreeing=1)
+            elif unbroken and run.fullest > 1:
+                self._adopt_extent(run, now)
+        self._open(run, now, overdue=True)
+        partial = run.stacks.keys() - run.sent.keys()
+        if scan is not None and partial:
+            text = (
+                f"{scan.title}: {len(partial)} volume(s) lack slices or echoes, and are left out."
+            )
+            self._notices.say(logging.WARNING, text, run.key)
+        if run.record is not None and not run.ended:
+            self._send_end(run, run.record)
+
+    def _send_end(self, run: _Run, record: RunRecord) -> None:
+        run.ended = True
+        count = run.last - record.first_number + 1 if run.sent else 0
+        aborted = count < (record.series.volumes or 0)
+        self._outbox.append(RunEnd(stream=record.stream, volumes=count, aborted=aborted))
+        log.info(
+            "%s ended after %d volumes%s%s.",
+            record.title,
+            count,
+            f" of {record.series.volumes} planned" if aborted else "",
+            f"; {count - len(run.sent)} never came" if len(run.sent) < count else "",
+        )
+
+    def _post(self, message: ScanMessage, volume: Stacked) -> None:
+        self._owed[id(message)] = volume.arrivals
+        self._outbox.append(message)
+
+    def _person(self, scan: Scan) -> str | None:
+        return self._ledger.pseudonym(f"person|{scan.person}") if scan.person else None
+
+    def _refuse(self, run: _Run, title: str, error: ValidationError) -> None:
+        first = error.errors()[0]
+        text = f"{title} can't be used: {first['loc'][0]}: {first['msg']}."
+        self._notices.say(logging.ERROR, text, run.key)
+
+
+def _checksum(volume: Stacked) -> int:
+    return crc32(volume.voxels.T)
+
+
+def _written(volume: Stacked) -> float:
+    return max(arrival.written for arrival in volume.arrivals)

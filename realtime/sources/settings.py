@@ -1,0 +1,62 @@
+"""What a site can state where its scanner's files are silent."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from voxcore.errors import UserError, suggest
+
+SliceOrder = Literal["ascending", "descending", "interleaved"]
+
+
+class ExportSettings(BaseModel):
+    """The `[scanner]` table of a site file. Where a header gives a value, the header wins."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    tr: Annotated[float, Field(ge=0.01, le=30)] | None = None  # seconds
+    slice_times: tuple[Annotated[float, Field(ge=0, le=30)], ...] | None = None  # seconds, along z
+    slice_order: SliceOrder | None = None
+    first_number: Annotated[int, Field(ge=0)] | None = None  # in the name of a run's first NIfTI
+    mosaic_order: Literal["standard", "reversed"] | None = None
+    motion_corrected: bool = False  # take Siemens' MoCo series in place of the raw one
+
+    @classmethod
+    def load(cls, site: Path | None = None, **options: Any) -> Self:
+        """The site file's settings, overridden by the options that are not None."""
+        table: Any = {}
+        try:
+            if site is not None:
+                table = tomllib.loads(site.read_text(encoding="utf-8-sig")).get("scanner", {})
+        except ValueError as error:
+            raise UserError(f"{site} is not a TOML file in UTF-8: {error}.") from None
+        if not isinstance(table, dict):
+            raise UserError(f"In {site}, write [scanner] on a line above its settings.")
+        try:
+            return cls(**table | {key: v for key, v in options.items() if v is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = str(first["loc"][0])
+            where = f"In {site}, [scanner] {key}" if options.get(key) is None else f"--{key}"
+            if key not in cls.model_fields:
+                raise UserError(f"{where} is unknown. {suggest(key, cls.model_fields)}") from None
+            raise UserError(f"{where} is {first['input']!r}: {first['msg']}.") from None
+
+    def times_of(self, slices: int, tr: float) -> np.ndarray | None:
+        """Seconds at which each slice is acquired, if the settings fit such a volume."""
+        if self.slice_times and len(self.slice_times) == slices and max(self.slice_times) < tr:
+            return np.array(self.slice_times)
+        if self.slice_order is not None:
+            return slice_turns(slices, self.slice_order) * tr / slices
+        return None
+
+
+def slice_turns(slices: int, order: SliceOrder) -> np.ndarray:
+    """How many slices are acquired before each. Interleaving takes the 1st, 3rd... first."""
+    turns = np.arange(slices)
+    if order == "interleaved":
+        return turns // 2 + turns % 2 * ((slices + 1) // 2)
+    return turns if order == "ascending" else turns[::-1]

@@ -1,0 +1,103 @@
+"""Putting slices and echoes together into a volume. Only positions decide their order."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from realtime.sources.slabs import Refused, Scan, Slab
+
+_DAY = 86_400
+
+
+@dataclass
+class Arrival:
+    """A file, or a message, that brought slabs."""
+
+    written: float  # by the clock of whoever wrote it
+    complete: float  # by our monotonic clock
+    file_id: int | None = None
+    owed: int = 0  # its slabs that the service has yet to acknowledge
+
+
+@dataclass(frozen=True)
+class Stacked:
+    voxels: np.ndarray  # (x, y, z) or (x, y, z, echo)
+    affine: np.ndarray
+    echo_times: list[float]
+    clocks: np.ndarray  # (clock, z)
+    arrivals: list[Arrival]
+
+
+@dataclass
+class Stack:
+    """The slabs of one volume that have come so far, by echo and then by position."""
+
+    echoes: dict[tuple[float, int], dict[tuple[int, ...], Slab]] = field(default_factory=dict)
+    counts: dict[tuple[float, int], int] = field(default_factory=dict)  # of slices
+    arrivals: list[Arrival] = field(default_factory=list)
+
+    def add(self, slab: Slab, arrival: Arrival) -> None:
+        """A slab that comes again replaces itself."""
+        echo = (slab.echo_time, slab.echo)
+        slabs = self.echoes.setdefault(echo, {})
+        place = tuple(np.rint(slab.positions[0] * 20).tolist())
+        replaced = len(slabs[place].positions) if place in slabs else 0
+        self.counts[echo] = self.counts.get(echo, 0) + len(slab.positions) - replaced
+        slabs[place] = slab
+        self.arrivals.append(arrival)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Slices in the emptiest echo, and echoes."""
+        return min(self.counts.values()), len(self.counts)
+
+    def is_whole(self, slices: int, echoes: int) -> bool:
+        return sum(count >= slices for count in self.counts.values()) >= echoes
+
+    def stacked(self, scan: Scan, slices: int, echoes: int) -> Stacked:
+        chosen = sorted(echo for echo, count in self.counts.items() if count >= slices)[:echoes]
+        parts = [_stack_slices(scan, list(self.echoes[echo].values())) for echo in chosen]
+        voxels, affine, clocks = parts[0]
+        if len({part[0].shape for part in parts}) > 1:
+            raise Refused(f"{scan.title}: the echoes of a volume differ in size.")
+        if len(parts) > 1:
+            voxels = np.stack([part[0].T for part in parts]).T
+        return Stacked(voxels, affine, [time for time, _ in chosen], clocks, self.arrivals)
+
+
+def _stack_slices(scan: Scan, slabs: list[Slab]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    first = slabs[0]
+    alike = len({slab.voxels.shape[:2] for slab in slabs}) == 1
+    if not alike or np.ptp([slab.axes for slab in slabs], axis=0).max() > 0.01:
+        raise Refused(f"{scan.title}: the slices of a volume differ in size or angle.")
+    positions = np.concatenate([slab.positions for slab in slabs])
+    order = np.argsort(positions @ first.axes[:, 2], kind="stable")
+    positions = positions[order]
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([first.axes, positions[0]])
+    if len(order) > 1:
+        affine[:3, 2] = step = (positions[-1] - positions[0]) / (len(order) - 1)
+        if np.abs(np.diff(positions, axis=0) - step).max() >= 0.1 * np.linalg.norm(step):
+            raise Refused(f"{scan.title}: the slices of a volume are not evenly spaced.")
+    images = first.voxels.T if len(slabs) == 1 else np.concatenate([s.voxels.T for s in slabs])
+    clocks = [slab.clocks for slab in slabs if slab.clocks is not None]
+    timed = len(clocks) == len(slabs) and len({len(clock) for clock in clocks}) == 1
+    times = np.hstack(clocks)[:, order] if timed else np.empty((0, len(order)))
+    return np.ascontiguousarray(images[order]).T, affine, times
+
+
+def slice_times(scan: Scan, clocks: np.ndarray) -> tuple[np.ndarray | None, bool]:
+    """Seconds from the first slice by the best clock that makes sense, and whether a better one
+    was wrong. Siemens' first multiband volume bears the times of its calibration scan."""
+    doubtful = False
+    for clock in clocks:
+        if not np.isfinite(clock).all() or np.ptp(clock) == 0:
+            continue
+        if np.ptp(clock) > _DAY / 2:
+            clock = (clock + _DAY / 2) % _DAY  # across midnight
+        times = np.round(clock - clock.min(), 6)
+        together = np.count_nonzero(times < 0.004)
+        if times.max() < scan.tr and (scan.multiband == 1 or together > 1):
+            return times, doubtful
+        doubtful = True
+    return None, doubtful

@@ -1,0 +1,92 @@
+"""`voxloop feed`, and the options of every command that reads a scanner's files."""
+
+import logging
+import signal
+import threading
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from voxcore.errors import UserError
+
+if TYPE_CHECKING:
+    from realtime.sources import ExportSettings
+
+
+@Parameter(name="*", group="Where the scanner's files are silent")
+@dataclass(frozen=True, kw_only=True)
+class ScannerOptions:
+    """
+    Parameters
+    ----------
+    site
+        A site file, whose [scanner] table may hold these options.
+    tr
+        Seconds between volumes.
+    slice_order
+        The order of acquisition, spread evenly over the TR.
+    first_number
+        The number in the name of a run's first NIfTI volume.
+    mosaic_order
+        The image numbering of Siemens mosaics that have lost their private header.
+    motion_corrected
+        Take Siemens' MoCo series in place of the raw one.
+    """
+
+    site: Path | None = None
+    tr: float | None = None
+    slice_order: Literal["ascending", "descending", "interleaved"] | None = None
+    first_number: int | None = None
+    mosaic_order: Literal["standard", "reversed"] | None = None
+    motion_corrected: Annotated[bool | None, Parameter(negative=())] = None
+
+    def settings(self) -> "ExportSettings":
+        from realtime.sources import ExportSettings
+
+        return ExportSettings.load(**asdict(self))
+
+
+def feed(
+    folder: Path | None = None,
+    *,
+    to: str,
+    keys: Path | None = None,
+    pyneal: str | None = None,
+    scanner: ScannerOptions = ScannerOptions(),  # noqa: B008 (frozen)
+) -> None:
+    """Watch a scanner's export folder, and send each new volume to `voxloop serve`.
+
+    Parameters
+    ----------
+    folder
+        Where the scanner writes. Folders below it are watched too.
+    to
+        The service's address, like tcp://127.0.0.1:5555.
+    keys
+        The folder made by `voxloop keys`; needed to reach another computer.
+    pyneal
+        In place of a folder, an address at which to listen for Pyneal's sender.
+    """
+    launched = time.time() - time.process_time()  # files may come while the libraries load
+    from realtime import feeder
+    from realtime.sources import FolderSource, PynealSource, VolumeSource
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("realtime").setLevel(logging.INFO)
+    source: VolumeSource
+    if folder is not None and pyneal is None:
+        source = FolderSource(folder, scanner.settings(), since=launched)
+    elif pyneal is not None and folder is None:
+        source = PynealSource(pyneal, scanner.settings())
+    else:
+        raise UserError("Give either the export folder or --pyneal ADDRESS.")
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    feeder.feed(source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True))
+
+
+COMMANDS = [feed]
