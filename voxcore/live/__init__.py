@@ -1,0 +1,1 @@
+"""The causal pipeline that both trains a model and uses it, one volume at a time."""

@@ -1,0 +1,150 @@
+"""A calibrated linear classifier whose every setting is chosen inside its training trials.
+
+Ridge logistic models are fitted for several voxel counts and penalties. Rather than bet on the
+best, which few trials can't identify, they are averaged by how well each predicts held-out runs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+from voxcore.learning import fit_ridge, gram_matrix
+
+MIN_TRIALS = 2  # of each class
+_VOXEL_COUNTS = (125, 500, 2000, 8000)  # and all of them
+_PENALTIES = (3.0, 100.0)  # C, for patterns scaled to unit length
+_INNER_FOLDS = 5
+_EVIDENCE_WEIGHT = 0.5  # held-out trials are not independent, so their verdict is tempered
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    weights: np.ndarray  # (classes, features), giving calibrated logits
+    intercepts: np.ndarray  # (classes,)
+    threshold: float  # the least probability that counts as a decision
+
+    def probabilities(self, patterns: np.ndarray) -> np.ndarray:
+        """(..., classes) from (..., features)."""
+        return softmax(patterns @ self.weights.T + self.intercepts, axis=-1)
+
+
+def can_fit(labels: np.ndarray, classes: int) -> bool:
+    return bool(np.bincount(labels, minlength=classes).min() >= MIN_TRIALS)
+
+
+def fit_classifier(
+    patterns: np.ndarray, labels: np.ndarray, groups: np.ndarray, target_accuracy: float
+) -> Classifier:
+    """Fit patterns (trials, features) to labels from 0. Inner folds keep `groups` whole.
+
+    The threshold is the lowest at which decided trials should reach `target_accuracy`.
+    """
+    candidates = _Candidates(patterns, labels)
+    folds = _inner_folds(labels, groups)
+    held_out = np.zeros((candidates.count, len(labels), labels.max() + 1))
+    for fold in np.unique(folds):
+        tested = folds == fold
+        held_out[:, tested] = [fit.logits[tested] for fit in candidates.fit(~tested)]
+    slopes, losses = np.transpose([_calibrate(logits, labels) for logits in held_out])
+    shares = softmax(-_EVIDENCE_WEIGHT * losses) * slopes
+    blended = np.tensordot(shares, held_out, 1)
+    # The slope may fall but not rise: these are the very trials that chose the blend.
+    slope = min(_calibrate(blended, labels)[0], 1.0)
+    weights = np.zeros((held_out.shape[2], patterns.shape[1]))
+    intercepts = np.zeros(len(weights))
+    for share, fit in zip(slope * shares, candidates.fit(np.ones(len(labels), bool)), strict=True):
+        weights[:, fit.features] += share * (
+            fit.dual.T.astype(np.float32) @ candidates.centred[:, fit.features]
+        )
+        intercepts += share * fit.intercepts
+    intercepts -= weights @ candidates.mean
+    threshold = _threshold(softmax(slope * blended, axis=1), target_accuracy)
+    return Classifier(weights.astype(np.float32), intercepts, threshold)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    features: np.ndarray | slice
+    logits: np.ndarray  # (trials, classes)
+    dual: np.ndarray  # (trials, classes)
+    intercepts: np.ndarray
+
+
+class _Candidates:
+    """Every voxel count at every penalty."""
+
+    def __init__(self, patterns: np.ndarray, labels: np.ndarray) -> None:
+        self.labels = labels
+        self.mean = patterns.mean(axis=0)
+        self.centred = patterns - self.mean
+        self._squares = self.centred**2
+        self._whole = gram_matrix(self.centred)
+        self._counts = [count for count in _VOXEL_COUNTS if 2 * count <= patterns.shape[1]]
+        self.count = (len(self._counts) + 1) * len(_PENALTIES)
+
+    def fit(self, training: np.ndarray) -> list[_Fit]:
+        member = (self.labels == np.arange(self.labels.max() + 1)[:, None]) & training
+        sizes = member.sum(axis=1)
+        balance = (training.sum() / len(sizes) / sizes) @ member
+        ranked = np.argsort(-self._separation(member), kind="stable")
+        fits = []
+        for features in (*(np.sort(ranked[:count]) for count in self._counts), slice(None)):
+            whole = isinstance(features, slice)
+            gram = self._whole if whole else gram_matrix(self.centred[:, features])
+            size = max(np.diag(gram)[training].mean(), 1e-12)
+            for penalty in _PENALTIES:
+                found = fit_ridge(gram, self.labels, balance, penalty / size)
+                parts = (found.decision[0], found.dual[0], found.intercept[0])
+                if len(sizes) == 2:
+                    parts = tuple(np.multiply.outer(part, [-0.5, 0.5]) for part in parts)
+                fits.append(_Fit(features, *parts))
+        return fits
+
+    def _separation(self, member: np.ndarray) -> np.ndarray:
+        """The share of each feature's variance in training that lies between the classes."""
+        indicator = member.astype(np.float32)
+        sums, sizes = indicator @ self.centred, indicator.sum(axis=1)
+        common = sums.sum(axis=0) ** 2 / sizes.sum()
+        total = indicator.sum(axis=0) @ self._squares - common
+        return ((1 / sizes) @ sums**2 - common) / np.maximum(total, 1e-6)
+
+
+def _inner_folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Whole groups if each fold leaves every class to train on; else stretches of each class."""
+    folds = np.unique(groups, return_inverse=True)[1] % _INNER_FOLDS
+    if all(len(np.unique(folds[labels == label])) > 1 for label in np.unique(labels)):
+        return folds
+    for label in np.unique(labels):
+        size = (labels == label).sum()
+        folds[labels == label] = np.arange(size) * min(size, _INNER_FOLDS) // size
+    return folds
+
+
+def _calibrate(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The factor on held-out logits that best predicts their labels, and the loss that is left.
+
+    Targets are softened as Platt's are, so that a perfect score on few trials isn't certainty.
+    """
+    classes = logits.shape[1]
+    sizes = np.bincount(labels)[labels, None]
+    targets = (
+        (np.eye(classes)[labels] * sizes + 1) / (sizes + classes) * len(labels) / classes / sizes
+    )
+    unit = 1 / max(float(logits.std()), 1e-9)
+    best = minimize_scalar(
+        lambda slope: -(targets * log_softmax(slope * unit * logits, axis=1)).sum(),
+        bounds=(0.01, 20),
+        options={"xatol": 1e-3},
+    )
+    return best.x * unit, best.fun
+
+
+def _threshold(probabilities: np.ndarray, target_accuracy: float) -> float:
+    confidence = np.sort(probabilities.max(axis=1))[::-1]
+    enough = np.cumsum(confidence) / np.arange(1, len(confidence) + 1) >= target_accuracy
+    lowest = confidence[enough][-1] if enough.any() else target_accuracy
+    chance = 1 / probabilities.shape[1]
+    # However good the average, a near toss-up is no decision.
+    return float(min(max(lowest, (2 * chance + target_accuracy) / 3), target_accuracy))

@@ -1,0 +1,139 @@
+"""Where in a head the decoder looks."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from nibabel.affines import apply_affine, voxel_sizes
+
+from voxcore import atlas
+from voxcore.bids.images import open_image, read_voxels
+from voxcore.errors import UserError
+from voxcore.imaging import Realigner, brain_mask, resample
+from voxcore.imaging.masks import THIN
+from voxcore.imaging.realign import FWHM, finite
+
+_SPACING_PER_FWHM = 0.6  # a smoothed image holds no detail finer than this
+_MNI_MM = 4
+_EXCLUSION_MARGIN_MM = 4.0  # smoothing and misregistration carry a region's signal this far
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A model's features: the voxels of `mask`, x fastest, after smoothing by `fwhm` mm."""
+
+    mask: np.ndarray
+    affine: np.ndarray
+    fwhm: float = FWHM
+    in_mni: bool = False
+
+    @classmethod
+    def standard(cls, exclude: tuple[str, ...] = (), fwhm: float = FWHM) -> Self:
+        """The brain in MNI space, for a model that serves many people."""
+        shape, affine = atlas.mni_grid(_MNI_MM)
+        grid = cls(atlas.brain_mask(shape, affine), affine, fwhm, in_mni=True)
+        return grid.keeping(~_in_regions(grid.coordinates, exclude))
+
+    @classmethod
+    def of_brain(cls, reference: np.ndarray, affine: np.ndarray, fwhm: float = FWHM) -> Self:
+        """The brain in this volume, sampled no finer than its smoothing calls for."""
+        shape = np.array(reference.shape)
+        stride = np.maximum(_SPACING_PER_FWHM * fwhm / voxel_sizes(affine), 1)
+        stride[(stride < 1.1) | (shape < THIN)] = 1
+        to_voxels = np.diag([*stride, 1])
+        coarse = tuple(((shape - 1) // stride).astype(int) + 1)
+        whole = cls(np.ones(coarse, bool), affine @ to_voxels, fwhm)
+        return whole.keeping(inside(brain_mask(reference), affine, whole.coordinates))
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """(features, 3) mm."""
+        return apply_affine(self.affine, np.argwhere(self.mask.T)[:, ::-1])
+
+    def image(self, values: np.ndarray) -> np.ndarray:
+        """(features,) values as a volume."""
+        volume = np.zeros(self.mask.shape, values.dtype, order="F")
+        volume.T[self.mask.T] = values
+        return volume
+
+    def keeping(self, features: np.ndarray) -> Self:
+        if not features.any():
+            raise UserError(
+                "The mask leaves no voxel of the brain. It must be in the same space as the runs."
+            )
+        return replace(self, mask=self.image(features))
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """A grid laid on one head: `points` (features, 3) are its places, in mm, in `reference`."""
+
+    grid: Grid
+    reference: np.ndarray
+    affine: np.ndarray
+    points: np.ndarray
+
+    @cached_property
+    def realigner(self) -> Realigner:
+        return Realigner(self.reference, self.affine)
+
+    @classmethod
+    def native(
+        cls,
+        reference: np.ndarray,
+        affine: np.ndarray,
+        fwhm: float = FWHM,
+        mask: Path | None = None,
+        exclude: tuple[str, ...] = (),
+        in_mni: bool = False,
+    ) -> Self:
+        """One person's brain, within `mask` and outside the atlas regions in `exclude`."""
+        reference = finite(reference)
+        grid = Grid.of_brain(reference, affine, fwhm)
+        if mask is not None:
+            grid = grid.keeping(inside(*read_mask(mask), grid.coordinates))
+        if exclude:
+            standard = grid.coordinates
+            if not in_mni:
+                from voxcore.imaging.registration import register_epi
+
+                standard = register_epi(reference, affine).to_mni(standard)
+            grid = grid.keeping(~_in_regions(standard, exclude))
+        return cls(grid, reference, affine, grid.coordinates)
+
+    @classmethod
+    def registered(
+        cls, grid: Grid, reference: np.ndarray, affine: np.ndarray, in_mni: bool
+    ) -> Self:
+        """An MNI grid carried into this head, which takes seconds unless it is there already."""
+        reference, points = finite(reference), grid.coordinates
+        if not in_mni:
+            from voxcore.imaging.registration import register_epi
+
+            points = register_epi(reference, affine).from_mni(points)
+        return cls(grid, reference, affine, points)
+
+
+def read_mask(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """A mask file as booleans (x, y, z), and its affine."""
+    voxels = np.nan_to_num(read_voxels(path))
+    if voxels.size != np.prod(voxels.shape[:3]):
+        raise UserError(f"{path} has shape {voxels.shape}. A mask must be a single volume.")
+    return voxels.reshape(voxels.shape[:3]) != 0, open_image(path).affine
+
+
+def inside(mask: np.ndarray, affine: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Which of the (n, 3) points, in mm, fall in the mask."""
+    voxels = np.rint(apply_affine(np.linalg.inv(affine), points))
+    in_view = ((voxels >= 0) & (voxels < mask.shape)).all(axis=1)
+    return in_view & (resample(mask, voxels, cubic=False) > 0.5)
+
+
+def _in_regions(points: np.ndarray, regions: tuple[str, ...]) -> np.ndarray:
+    if not regions:
+        return np.zeros(len(points), bool)
+    shape, affine = atlas.mni_grid(2)
+    mask = atlas.region_mask(regions, shape, affine, dilate_mm=_EXCLUSION_MARGIN_MM)
+    return inside(mask, affine, points)
