@@ -68,3 +68,18 @@ def read_questions(path: Path) -> tuple[Question, ...]:
                 )
         questions.append(Question(name, text, _ANSWERS.get(answer), int(count) if count else None))
     return tuple(sorted(questions, key=lambda question: question.id))
+
+
+def read_answers(path: Path) -> dict[str, str]:
+    """A filled-in questionnaire: a table of `question_id` and `response`, as the task writes it."""
+    if not path.is_file():
+        raise UserError(f"there is no table of answers at {path}.")
+    table = read_table(path, required=("question_id", "response")).dropna(subset="response")
+    answers = {}
+    for line, row in table.to_dict("index").items():
+        if row["response"].lower() not in _ANSWERS:
+            raise UserError(
+                f"{path}, line {line}: the response is '{row['response']}', not yes or no."
+            )
+        answers[row["question_id"]] = _ANSWERS[row["response"].lower()]
+    return answers

@@ -1,0 +1,1 @@
+"""Running a paradigm at the scanner console: devices, display, timing and files."""

@@ -1,0 +1,54 @@
+"""Telling the service, and anyone else who listens, what one take is doing."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tasks.console.scanner_clock import Pulse
+from tasks.schedule import Row
+from voxcore.bids.names import RunName
+from voxcore.wire import Event, Message, Sender, TaskEnd, TaskStart, Trigger
+
+_BACKLOG = 5
+
+
+class Broadcast:
+    """Queues messages and never waits. Nothing is sent until time zero is certain."""
+
+    def __init__(
+        self, senders: Sequence[Sender], name: RunName, sidecar: Mapping[str, Any]
+    ) -> None:
+        self.started = False
+        self._senders, self._name, self._sidecar = senders, name, dict(sidecar)
+        self._stream = uuid.uuid4().hex
+        self._last_volume = -1
+
+    def start(self, age: float) -> None:
+        """Time zero was `age` real seconds ago."""
+        self.started = True
+        self._send(TaskStart(stream=self._stream, name=self._name, age=age, sidecar=self._sidecar))
+
+    def pulses(self, pulses: Sequence[Pulse]) -> None:
+        for pulse in pulses:
+            if self.started and pulse.volume is not None and pulse.volume > self._last_volume:
+                self._last_volume = pulse.volume
+                self._send(Trigger(stream=self._stream, index=pulse.volume, onset=pulse.onset))
+
+    def event(self, number: int, row: Row) -> None:
+        self._send(Event(stream=self._stream, number=number, row=row))
+
+    def end(self, aborted: bool) -> None:
+        if self.started:
+            self._send(TaskEnd(stream=self._stream, aborted=aborted))
+
+    def health(self) -> str:
+        """How each listener is keeping up."""
+        return "; ".join(
+            f"{sender.address} "
+            + (f"NOT ANSWERING ({sender.pending} queued)" if sender.pending > _BACKLOG else "ok")
+            for sender in self._senders
+        )
+
+    def _send(self, message: Message) -> None:
+        for sender in self._senders:
+            sender.send(message)

@@ -1,0 +1,48 @@
+"""What the presenter needs of a display, and the one that shows nothing."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from tasks.screens import Screen
+
+
+class Display(Protocol):
+    """A screen is drawn out of sight by `prepare`, so that `flip` has nothing left to do."""
+
+    frame: float  # real seconds between flips
+    description: str
+
+    def verify(self, screens: Iterable[Screen]) -> None:
+        """Raise `UserError` now if any of these could not be drawn."""
+
+    def load(self, screen: Screen) -> None:
+        """Make a later `prepare` of this screen quick."""
+
+    def prepare(self, screen: Screen) -> None: ...
+
+    def flip(self) -> None:
+        """Show what was prepared, returning once it is on the screen."""
+
+    def close(self) -> None: ...
+
+
+class NoWindow:
+    """Runs the task unseen, for a simulated participant."""
+
+    frame = 0.0
+    description = "no window"
+
+    def verify(self, screens: Iterable[Screen]) -> None:
+        pass
+
+    def load(self, screen: Screen) -> None:
+        pass
+
+    def prepare(self, screen: Screen) -> None:
+        pass
+
+    def flip(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,105 @@
+"""One participant's design and progress, as their earlier takes record them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tasks.console.recording import Take, earlier_takes
+from tasks.console.site import Site
+from tasks.paradigm import Paradigm
+from tasks.schedule import Options, Phase, Plan
+from tasks.stimuli.questions import read_answers
+from voxcore.errors import UserError
+
+_PATHS = ("faces", "questions")  # may differ between computers, so long as the stimuli don't
+
+
+@dataclass(frozen=True)
+class Participant:
+    """`rehearsal` runs count as progress only in another rehearsal."""
+
+    paradigm: Paradigm
+    subject: str
+    root: Path
+    options: Options
+    session: str | None = None
+    answers_file: Path | None = None
+    rehearsal: bool = False
+
+    def takes(self) -> list[Take]:
+        return earlier_takes(self.root, self.subject, self.paradigm.name)
+
+    def completed(self) -> dict[str, Take]:
+        """The last finished take of each phase."""
+        return {
+            take.sidecar["Phase"]: take
+            for take in self.takes()
+            if take.sidecar["Completed"] and (self.rehearsal or not take.sidecar["Rehearsal"])
+        }
+
+    def plan(self) -> Plan:
+        """The schedule, with whatever the questionnaire has shown so far."""
+        questionnaire = self.completed().get("questionnaire")
+        path = self.answers_file or (questionnaire.path if questionnaire else None)
+        answers = read_answers(path) if path else None
+        plan = self.paradigm.plan(self.subject, self.options, answers)
+        asked = {trial.facts.get("question_id") for trial in plan.phases[0].trials}
+        if answers is not None and not asked & set(answers):
+            raise UserError(f"no question_id in {path} is one of this participant's questions.")
+        return plan
+
+    def unfinished(self) -> list[Phase]:
+        """What is left, in order. An unscanned phase before a finished one was done elsewhere."""
+        phases, done = self.plan().phases, self.completed()
+        reached = max((place for place, one in enumerate(phases) if one.name in done), default=-1)
+        return [
+            phase
+            for place, phase in enumerate(phases)
+            if phase.name not in done and (phase.run or place > reached)
+        ]
+
+    def fingerprint(self) -> str:
+        """Equal on two computers exactly when they would give this participant one schedule."""
+        plan = self.paradigm.plan(self.subject, self.options)
+        facts = [trial.facts for phase in plan.phases for trial in phase.trials]
+        return hashlib.sha256(json.dumps([self.options.seed, facts]).encode()).hexdigest()[:8]
+
+    def refuse_another_design(self) -> None:
+        """A design that changed between phases would call studied faces new."""
+        takes = self.takes()
+        if takes and takes[0].sidecar["Schedule"] != self.fingerprint():
+            before, now = takes[0].sidecar["Design"], self.options.model_dump(mode="json")
+            changes = [
+                f"{name} was {before.get(name) or 'not set'} and is now {value or 'not set'}"
+                for name, value in now.items()
+                if before.get(name) != value
+            ]
+            raise UserError(
+                f"sub-{self.subject} began {self.paradigm.name} in {self.root} with another "
+                f"schedule: {'; '.join(changes) or 'the faces or questions have been edited'}. "
+                "Go back to that design, or use another --subject or --out."
+            )
+
+
+def choose_options(
+    paradigm: Paradigm, given: Mapping[str, Any], takes: list[Take], site: Site
+) -> Options:
+    """Each option from the command, or else the site file, or else the participant's first take."""
+    relevant = ("runs", "trials", "seed", *paradigm.options)
+    if foreign := [name for name in given if name not in relevant]:
+        raise UserError(f"--{foreign[0].replace('_', '-')} does not apply to {paradigm.name}.")
+    chosen = dict(takes[0].sidecar["Design"]) if takes else {}
+    for name, value in site.stimuli:
+        # The site knows where the stimuli are on this computer; a language stays the person's.
+        if value and name in relevant and (not takes or (name in _PATHS and chosen[name])):
+            chosen[name] = value
+    try:
+        return Options.model_validate(chosen | dict(given))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"--{first['loc'][0]} is {first['input']}. {first['msg']}.") from None

@@ -1,0 +1,152 @@
+"""The console's equipment, opened together and closed together."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tasks.console.display import Display, NoWindow
+from tasks.console.inputs import Clock, InputSource, SerialInput, Signal
+from tasks.console.operator import OperatorView
+from tasks.console.site import Site
+from tasks.console.wiring import KEYBOARD, STOP, TRIGGER, Wiring
+from tasks.screens import Screen
+from voxcore.errors import UserError
+from voxcore.wire import Sender
+
+POLL_SECONDS = 0.001  # real time; signals carry their own timestamps, so this costs no accuracy
+_FLUSH_SECONDS = 3.0
+
+
+class Aborted(Exception):
+    """The operator pressed Escape, or the process was asked to stop."""
+
+
+@dataclass
+class Rig:
+    """Display, inputs, operator's view and links to the service."""
+
+    site: Site
+    wiring: Wiring
+    clock: Clock
+    display: Display
+    sources: Sequence[InputSource]
+    view: OperatorView
+    senders: Sequence[Sender] = ()
+    interrupted: bool = False
+    pulses: list[float] = field(default_factory=list)  # every one since `listening_since`
+    pulses_logged: int = 0  # how many of them an earlier take has recorded
+    listening_since: float = 0.0
+    _problems: set[str] = field(default_factory=set)
+
+    def poll(self) -> list[Signal]:
+        """New signals from every source, in order of time."""
+        signals = [one for source in self.sources for one in source.poll()]
+        signals.sort(key=lambda one: one.time)
+        self.pulses += [one.time for one in signals if TRIGGER in one.roles]
+        problems = {source.problem for source in self.sources if source.problem}
+        for problem in problems - self._problems:
+            self.view.fault(problem)
+        self._problems = problems
+        if self.interrupted:
+            signals.append(Signal(self.clock.now(), STOP, (STOP,)))
+        return signals
+
+    def nap(self, at_most: float = float("inf")) -> None:
+        """Sleep until the next poll. Spinning would hold up the thread that stamps serial bytes."""
+        self.clock.sleep(min(at_most, POLL_SECONDS * self.clock.speed))
+
+    def show(self, screen: Screen) -> None:
+        self.display.prepare(screen)
+        self.display.flip()
+
+    def wait_for(self, roles: Sequence[str], timeout: float = float("inf")) -> str | None:
+        """The first of these roles to be pressed from now on, or None after `timeout`."""
+        start = self.clock.now()
+        while self.clock.now() - start < timeout:
+            for one in self.poll():
+                if STOP in one.roles:
+                    raise Aborted
+                if one.time >= start and (pressed := [role for role in roles if role in one.roles]):
+                    return pressed[0]
+            self.nap()
+        return None
+
+
+@contextmanager
+def _stopping_gently(rig: Rig) -> Iterator[None]:
+    """Make Ctrl-C and a request to terminate act like Escape, so that the files are finished."""
+
+    def interrupt(*_: object) -> None:
+        rig.interrupted = True
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    handlers = {number: signal.signal(number, interrupt) for number in numbers}
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(0.0005)  # no thread keeps another waiting for the usual 5 ms
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _hand_over(sender: Sender, view: OperatorView) -> None:
+    # A slow service gets as long as it keeps taking messages; a dead one only a moment.
+    while sender.pending and sender.flush(_FLUSH_SECONDS, leaving=sender.pending - 1):
+        pass
+    if sender.pending:
+        view.warn(f"{sender.address} did not take {sender.pending} messages. All are on disk here.")
+    sender.close()
+
+
+@contextmanager
+def open_rig(
+    site: Site,
+    wiring: Wiring,
+    *,
+    window: bool = True,
+    speed: float = 1.0,
+    addresses: Sequence[str] = (),
+    keys: Path | None = None,
+) -> Iterator[Rig]:
+    """Open everything, the quick things first so that their faults are found at once."""
+    if not window and wiring.trigger_port == KEYBOARD:
+        raise UserError(
+            "with no window there is no keyboard: give --trigger serial:PORT or manual."
+        )
+    clock = Clock(speed)
+    with ExitStack() as stack:
+        view = stack.enter_context(closing(OperatorView()))
+        senders = []
+        for address in addresses:
+            senders.append(Sender(address, keys))
+            stack.callback(_hand_over, senders[-1], view)
+        sources: list[InputSource] = [
+            stack.enter_context(closing(SerialInput(name, port, clock)))
+            for name, port in wiring.ports.items()
+            if name != KEYBOARD
+        ]
+        listening_since = clock.now()
+        display: Display = NoWindow()
+        if window:
+            from tasks.console.window import Window
+
+            display = stack.enter_context(closing(Window(site.screen)))
+            from tasks.console.keyboard import KeyboardInput
+
+            sources.append(
+                stack.enter_context(closing(KeyboardInput(wiring.ports[KEYBOARD], clock)))
+            )
+            if wiring.trigger_port == KEYBOARD:
+                listening_since = clock.now()
+        rig = Rig(
+            site, wiring, clock, display, sources, view, senders, listening_since=listening_since
+        )
+        stack.enter_context(_stopping_gently(rig))
+        yield rig

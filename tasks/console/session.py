@@ -1,0 +1,259 @@
+"""Taking a participant through their phases, at the operator's word."""
+
+import math
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from tasks.console.broadcast import Broadcast
+from tasks.console.display import NoWindow
+from tasks.console.operator import Status
+from tasks.console.participant import Participant
+from tasks.console.presenter import Presenter, read_page, screens_of
+from tasks.console.recording import Recording
+from tasks.console.rig import Aborted, Rig
+from tasks.console.wiring import GO, REDO, SKIP
+from tasks.schedule import Phase
+from voxcore.bids.names import RunName
+from voxcore.bids.write import ensure_dataset, write_json
+
+
+def choose_phases(
+    participant: Participant, run: int | None, phase: str | None, prompt: bool
+) -> list[Phase] | None:
+    """The phases that the command asks for; None to carry on with whatever is unfinished.
+
+    With prompts, a run brings along the unscanned phases still due before it.
+    """
+    plan = participant.plan()
+    if phase is not None:
+        return [plan.phase(phase)]
+    if run is None:
+        return None
+    wanted = plan.run(run)
+    before = {one.name for one in plan.phases[: plan.phases.index(wanted)] if not one.run}
+    return [*(one for one in participant.unfinished() if prompt and one.name in before), wanted]
+
+
+class Session:
+    """One sitting. Without `prompt` there are no instructions and no questions for the operator."""
+
+    def __init__(self, rig: Rig, participant: Participant, prompt: bool) -> None:
+        self.rig, self.participant, self.prompt = rig, participant, prompt
+        self.paradigm = participant.paradigm
+        self._tr = rig.site.scanner.tr or self.paradigm.acquisition.tr
+        self._simulated = isinstance(rig.display, NoWindow) or rig.clock.speed != 1
+
+    def run(self, chosen: list[Phase] | None) -> None:
+        """Present the chosen phases, or all that are unfinished, until done or told to stop."""
+        self._introduce()
+        skipped: set[str] = set()
+        finished: set[str] = set()
+        last: str | None = None
+        try:
+            while True:
+                # The plan is made afresh, as the questionnaire's answers go into the runs.
+                plan = self.participant.plan()
+                due = chosen or [
+                    phase for phase in self.participant.unfinished() if self.prompt or phase.run
+                ]
+                name = next((one.name for one in due if one.name not in skipped | finished), None)
+                if name is None and not (self.prompt and last and chosen is None):
+                    break
+                order = self._ask(plan.phase(name) if name else None, last) if self.prompt else GO
+                name = last if order == REDO else name
+                if name is None:
+                    break
+                if order == SKIP:
+                    skipped.add(name)
+                    continue
+                last = name
+                if self.present(plan.phase(name)):
+                    finished.add(name)
+                elif not self.prompt or self.rig.interrupted:
+                    raise Aborted
+            self._pay()
+        except Aborted:
+            pass
+        left = self.participant.unfinished()
+        self.rig.view.say(f"Next for this participant: {left[0].name}." if left else "All done.")
+
+    def present(self, phase: Phase) -> bool:
+        """One take of one phase. False if it was aborted."""
+        rig, view = self.rig, self.rig.view
+        rig.display.verify(screens_of(phase))
+        view.status = status = Status(self._title(phase), len(phase.trials), self._volumes(phase))
+        if not self.prompt:
+            self._announce(phase)
+        try:
+            for page in phase.instructions if self.prompt else ():
+                read_page(rig, page)
+        except Aborted:
+            view.status = None
+            return False
+        ensure_dataset(self.participant.root, self.paradigm.title, simulated=self._simulated)
+        sidecar = self._sidecar(phase)
+        recording = Recording(
+            self.participant.root,
+            self._name(phase),
+            self.paradigm.column_names,
+            sidecar,
+            view.fault,
+        )
+        broadcast = Broadcast(rig.senders if phase.run else (), recording.name, sidecar)
+        presenter = Presenter(rig, self.paradigm, phase, recording, broadcast, status)
+        completed = False
+        try:
+            presenter.run()
+            completed = True
+        except Aborted:
+            rig.show(phase.rest)
+        finally:
+            broadcast.end(aborted=not completed)
+            rig.pulses_logged = len(rig.pulses) if presenter.scanner.started else rig.pulses_logged
+            view.status = None
+            recording.close({"Completed": completed, **presenter.summary()})
+        view.say(
+            f"{status.title} {'finished' if completed else 'ABORTED'}: {status.trial} of "
+            f"{status.trials} trials; answers: {status.responses()}; faults: {len(status.faults)}.",
+            "bold",
+        )
+        if recording.path.exists():
+            view.say(f"Saved {recording.path}")
+        if presenter.pulses_short and self.prompt:
+            self._offer_shift(recording, presenter.pulses_short, status.volumes)
+        return completed
+
+    def _title(self, phase: Phase) -> str:
+        return f"sub-{self.participant.subject} {self.paradigm.name} {phase.name}"
+
+    def _name(self, phase: Phase) -> RunName:
+        person = self.participant
+        acquisition = None if phase.run else phase.name
+        return RunName(person.subject, self.paradigm.task, phase.run, person.session, acquisition)
+
+    def _volumes(self, phase: Phase) -> int:
+        return math.ceil(round(phase.volumes * self.paradigm.acquisition.tr / self._tr, 3))
+
+    def _introduce(self) -> None:
+        view, person, plan = self.rig.view, self.participant, self.participant.plan()
+        traits = "".join(f", {name} {value}" for name, value in plan.traits.items())
+        view.say(f"{self.paradigm.title}. sub-{person.subject}{traits}.", "bold")
+        view.say(f"Schedule {person.fingerprint()}: the same on every computer with this design.")
+        used = {role for one in plan.phases for trial in one.trials for role in trial.choices}
+        keys = [f"{role} = {key}" for role, key in self.rig.wiring.buttons.items() if role in used]
+        view.say(f"Buttons and their keys: {', '.join(keys)}.")
+        done = person.completed()
+        view.say(
+            "  ".join(f"[{'x' if one.name in done else ' '}] {one.name}" for one in plan.phases)
+        )
+        for note in plan.notes:
+            view.warn(note)
+        if self._placeholders:
+            view.warn(
+                "REHEARSAL with placeholder faces. For a real participant give --faces FOLDER."
+            )
+
+    @property
+    def _placeholders(self) -> bool:
+        return "faces" in self.paradigm.options and self.participant.options.faces is None
+
+    def _announce(self, phase: Phase) -> None:
+        view = self.rig.view
+        view.say(f"\nNext: {phase.name}, {len(phase.trials)} trials.", "bold")
+        if not phase.run:
+            return
+        minutes, seconds = divmod(round(self._volumes(phase) * self._tr), 60)
+        dummies = self.rig.site.scanner.dummy_volumes
+        view.say(
+            f"Set the scanner to {self._volumes(phase)} volumes at TR {self._tr:g} s "
+            f"({minutes}:{seconds:02d})"
+            + f", not counting its {dummies} dummy volumes" * bool(dummies)
+            + ", and stop it when the task ends" * phase.self_paced
+            + ".",
+            "bold",
+        )
+        if phase.name in self.participant.completed():
+            view.warn(f"{phase.name} is done already. This will be a new take; both are kept.")
+        if any(trial.facts.get("truth_source") == "bank" for trial in phase.trials):
+            view.warn(
+                "The questionnaire does not cover this run, so the bank's answers will label it. "
+                "Run --phase questionnaire first, or give --answers FILE."
+            )
+
+    def _ask(self, phase: Phase | None, last: str | None) -> str | None:
+        if phase:
+            self.rig.show(phase.rest)
+            self._announce(phase)
+        keys = (
+            {GO: f"Enter starts {phase.name}", SKIP: "Tab skips it"}
+            if phase
+            else {GO: "Enter ends"}
+        )
+        if last and not (phase and phase.name == last):
+            keys[REDO] = f"Backspace redoes {last}"
+        self.rig.view.say(f"{'; '.join(keys.values())}; Escape quits.", "cyan")
+        return self.rig.wait_for(list(keys))
+
+    def _offer_shift(self, recording: Recording, missed: int, volumes: int) -> None:
+        self.rig.view.say(
+            f"If the scanner stored all {volumes} volumes, Backspace moves this run's onsets "
+            f"{missed * self._tr:g} s later. Enter leaves them as they are.",
+            "cyan",
+        )
+        if self.rig.wait_for((GO, REDO)) == REDO:
+            recording.shift(missed, self._tr)
+            self.rig.view.say("The onsets were moved; the sidecar says by how much.")
+
+    def _pay(self) -> None:
+        person, done = self.participant, self.participant.completed()
+        runs = person.plan().runs
+        if not runs or any(phase.name not in done for phase in runs):
+            return
+        rows = {number: done[phase.name].rows() for number, phase in enumerate(runs, 1)}
+        if payout := self.paradigm.payout(person.subject, person.options, rows):
+            page, record = payout
+            name = RunName(person.subject, self.paradigm.task, session=person.session)
+            folder = person.root / "sourcedata"
+            write_json(
+                name.next_free(folder, "payout.json", "beh").path(folder, "payout.json", "beh"),
+                record,
+            )
+            self.rig.view.say("Payout: " + ", ".join(f"{k} {v}" for k, v in record.items()), "bold")
+            if self.prompt:
+                read_page(self.rig, page)
+
+    def _sidecar(self, phase: Phase) -> dict[str, Any]:
+        rig, person, acquisition = self.rig, self.participant, self.paradigm.acquisition
+        by_hand = bool(phase.run and rig.wiring.trigger_port is None)
+        sidecar = {
+            "TaskName": self.paradigm.task,
+            "TaskDescription": self.paradigm.title,
+            "Study": self.paradigm.name,
+            "Phase": phase.name,
+            "Sequence": len(person.takes()) + 1,
+            "Simulated": self._simulated,
+            "Rehearsal": self._simulated or self._placeholders or by_hand,
+            "PlaceholderFaces": self._placeholders,
+            "Schedule": person.fingerprint(),
+            "Design": person.options.model_dump(mode="json"),
+            "Counterbalancing": dict(person.plan().traits),
+            "Site": rig.site.model_dump(mode="json"),
+            "Trigger": rig.wiring.trigger,
+            "Buttons": rig.wiring.buttons,
+            "Speed": rig.clock.speed,
+            "Display": rig.display.description,
+            "StimulusPresentation": {
+                "OperatingSystem": platform.system(),
+                "SoftwareName": "voxloop",
+                "SoftwareVersion": version("voxloop"),
+            },
+        }
+        if phase.run:
+            unsteady = math.ceil(acquisition.unsteady * acquisition.tr / self._tr)
+            sidecar |= {
+                "RepetitionTime": self._tr,
+                "Volumes": self._volumes(phase),
+                "UnsteadyVolumes": unsteady,
+            }
+        return sidecar | self.paradigm.column_sidecar()

@@ -1,0 +1,124 @@
+"""The site file: one computer's screen, devices and service."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from voxcore.errors import UserError, suggest
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @field_validator("*")
+    @classmethod
+    def _beside_the_site_file(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Path) and info.context:
+            return info.context["folder"] / value.expanduser()
+        return value
+
+    @field_validator("device", "mirror", "language", mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+
+Pixels = Annotated[int, Field(ge=120, le=8192)]
+
+
+class ScreenSettings(_Section):
+    number: int = Field(0, ge=0)
+    window: tuple[Pixels, Pixels] | None = None  # None fills the screen
+    mirror: Literal["none", "horizontal", "vertical", "both"] = "none"
+    scale: float = Field(1.0, ge=0.2, le=1.0)  # for a bore that hides the screen's edges
+    font: Path | None = None
+
+
+class ScannerSettings(_Section):
+    tr: float | None = Field(None, ge=0.1, le=20)  # None is the study's own
+    dummy_volumes: int = Field(0, ge=0, le=100)  # send a trigger but are not stored
+
+
+class DeviceSettings(_Section):
+    """Whatever is left out comes from the preset named by `device`."""
+
+    device: str | None = None
+    port: str | None = None  # "keyboard", a serial port, or a pyserial URL
+    baud: int | None = Field(None, ge=300, le=4_000_000)
+    keys: tuple[str, ...] | None = Field(None, min_length=1)
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+
+class ButtonSettings(DeviceSettings):
+    left: str | None = None
+    right: str | None = None
+
+
+class ServiceSettings(_Section):
+    address: str | None = None
+    keys: Path | None = None
+
+
+class StimulusSettings(_Section):
+    faces: Path | None = None
+    questions: Path | None = None
+    language: Literal["en", "zh"] | None = None
+
+
+class Site(_Section):
+    version: Literal[1] = 1
+    screen: ScreenSettings = ScreenSettings()
+    scanner: ScannerSettings = ScannerSettings()
+    trigger: DeviceSettings = DeviceSettings()
+    buttons: ButtonSettings = ButtonSettings()
+    service: ServiceSettings = ServiceSettings()
+    stimuli: StimulusSettings = StimulusSettings()
+
+
+def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key.lower().replace("-", "_"): _lower_keys(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
+
+
+def _explain(problem: Any) -> str:
+    place = [str(part) for part in problem["loc"]]
+    if problem["type"] != "extra_forbidden":
+        return f"{'.'.join(place)} is {problem['input']!r}. {problem['msg']}."
+    sections = {
+        name: list(type(section).model_fields)
+        for name, section in Site()
+        if isinstance(section, _Section)
+    }
+    known = sections[place[0]] if len(place) > 1 else list(Site.model_fields)
+    homes = [f"[{name}]" for name, keys in sections.items() if place[-1] in keys]
+    advice = f"It belongs under {' or '.join(homes)}." if homes else suggest(place[-1], known)
+    return f"there is no setting '{'.'.join(place)}'. {advice}"
+
+
+def read_site(path: Path | None) -> Site:
+    """The settings in a site file, or the defaults. Its paths count from its own folder."""
+    if path is None:
+        return Site()
+    if not path.is_file():
+        raise UserError(f"there is no site file at {path}.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return Site.model_validate(_lower_keys(table), context={"folder": path.resolve().parent})
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path}: {error}. Text needs quotes, and a Windows path single ones: 'C:\\faces'."
+        ) from None
+    except ValidationError as error:
+        raise UserError("\n".join(f"{path}: {_explain(one)}" for one in error.errors())) from None

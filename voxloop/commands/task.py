@@ -1,0 +1,160 @@
+"""`voxloop task`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from voxcore.errors import UserError
+
+_Flag = Annotated[bool, Parameter(negative=())]
+
+
+def task(
+    study: str,
+    *,
+    subject: str,
+    out: Path,
+    run: int | None = None,
+    phase: str | None = None,
+    session: str | None = None,
+    site: Path | None = None,
+    trigger: str | None = None,
+    prompt: bool = True,
+    to: list[str] | None = None,
+    keys: Path | None = None,
+    faces: Path | None = None,
+    questions: Path | None = None,
+    answers: Path | None = None,
+    language: Literal["en", "zh"] | None = None,
+    repeats: int | None = None,
+    order: Literal["contraband-first", "search-first"] | None = None,
+    continuous: _Flag = False,
+    self_paced: _Flag = False,
+    runs: int | None = None,
+    trials: int | None = None,
+    seed: int | None = None,
+    window: bool = True,
+    speed: float = 1.0,
+) -> None:
+    """Present an experiment at the scanner console.
+
+    With neither --run nor --phase, it carries on from the participant's next unfinished phase.
+    Design options are remembered from their first phase.
+
+    Parameters
+    ----------
+    study
+        suitcase, faces, faces-implicit, honesty-fast or honesty-slow.
+    subject
+        The participant's label, such as 01. It seeds their schedule and counterbalancing.
+    out
+        The BIDS folder to write to. Nothing in it is ever overwritten.
+    run
+        One scanner run, from 1.
+    phase
+        One phase by name: study, practice, questionnaire, training, run-3.
+    session
+        A BIDS session label.
+    site
+        The site file: screen, devices, dummy volumes, service.
+    trigger
+        key:5, serial:PORT (or a pyserial URL), or manual to rehearse without a scanner.
+    prompt
+        --no-prompt skips instructions, practice and the operator's go-ahead.
+    to
+        Send triggers and events here, such as tcp://127.0.0.1:5555. May be repeated.
+    keys
+        The folder from `voxloop keys`, for a service on another computer.
+    faces
+        The folder of face photographs with its table, or "placeholder" to rehearse.
+    questions
+        Your own table of questions.
+    answers
+        A questionnaire filled in elsewhere: a table of question_id and response.
+    language
+        The language of the honesty tasks.
+    repeats
+        How many times each question is shown.
+    order
+        The suitcase group. By default odd-numbered participants are contraband-first.
+    continuous
+        Join the suitcase runs into one.
+    self_paced
+        Let a quick suitcase choice bring the next trial forward.
+    runs
+        A shortened design: the number of runs.
+    trials
+        A shortened design: the trials in each run.
+    seed
+        Gives every participant another schedule.
+    window
+        --no-window runs unseen and without PsychoPy, for a simulated participant.
+    speed
+        Run this many times faster, for a simulated participant.
+    """
+    from tasks.console.participant import Participant, choose_options
+    from tasks.console.recording import earlier_takes
+    from tasks.console.rig import open_rig
+    from tasks.console.session import Session, choose_phases
+    from tasks.console.site import read_site
+    from tasks.console.wiring import wire
+    from tasks.paradigms import get_paradigm
+    from voxcore.bids.names import person_folder
+
+    paradigm, settings = get_paradigm(study), read_site(site)
+    subject, prompt = subject.removeprefix("sub-"), prompt and window
+    person_folder(out, subject, session)  # refuses a bad label
+    if run is not None and phase is not None:
+        raise UserError("give --run or --phase, not both.")
+    if not 0.1 <= speed <= 1000:
+        raise UserError(f"--speed is {speed:g}. It must be from 0.1 to 1000.")
+
+    placeholders = str(faces).lower() == "placeholder"
+    design = {
+        "faces": faces and faces.resolve(),
+        "questions": questions and questions.resolve(),
+        "language": language,
+        "repeats": repeats,
+        "order": order,
+        "continuous": continuous or None,
+        "self_paced": self_paced or None,
+        "runs": runs,
+        "trials": trials,
+        "seed": seed,
+    }
+    given = {name: value for name, value in design.items() if value is not None}
+    if placeholders:
+        given["faces"] = None
+    options = choose_options(paradigm, given, earlier_takes(out, subject, paradigm.name), settings)
+    lacks_faces = "faces" in paradigm.options and options.faces is None
+    # A real participant needs instructions, a study phase, or a site's equipment.
+    unattended = not window or (not prompt and site is None and phase is None)
+    if lacks_faces and not (placeholders or unattended):
+        raise UserError(
+            f"{paradigm.name} needs photographs: give --faces FOLDER, or faces under [stimuli] in "
+            "the site file. To rehearse with drawn faces, give --faces placeholder."
+        )
+
+    rehearsal = lacks_faces or not window or speed != 1 or (trigger or "").lower() == "manual"
+    person = Participant(paradigm, subject, out, options, session, answers, rehearsal)
+    person.refuse_another_design()
+    chosen = choose_phases(person, run, phase, prompt)
+    phases = chosen or person.plan().phases
+    if site is None and trigger is None and not any(one.run for one in phases):
+        trigger = "manual"  # on a laptop, 5 is the fifth button
+    wiring = wire(settings, trigger)
+    wiring.require({role for one in phases for t in one.trials for role in t.choices}, study)
+    addresses = list(dict.fromkeys(filter(None, [settings.service.address, *(to or ())])))
+    with open_rig(
+        settings,
+        wiring,
+        window=window,
+        speed=speed,
+        addresses=addresses,
+        keys=keys or settings.service.keys,
+    ) as rig:
+        Session(rig, person, prompt).run(chosen)
+
+
+COMMANDS = [task]
