@@ -16,14 +16,13 @@ from voxcore.learning.elastic_net_rows import (
     invert,
     kernel,
     new_path,
-    new_screen,
-    rescreen,
     select,
 )
+from voxcore.learning.elastic_net_screen import new_screen, rescreen
 
 _MAX_STEPS = 200
 _BOLD_STEPS = 4  # overshooting a kink reveals the next active set, so early steps are not cut back
-_SLOW = 0.15  # an error that shrinks by less than this factor calls for a new Hessian
+_FEW = 4  # with under this many active voxels a sample, each one that changes alters the Hessian
 
 
 @kernel
@@ -46,31 +45,49 @@ def _move(miss: np.ndarray, sign: np.ndarray, start: np.ndarray, change: np.ndar
 
 
 @kernel
-def _update_gram(
-    gram: np.ndarray,
-    rows: np.ndarray,
+def _list_changes(
     members: np.ndarray,
     n_members: int,
     marks: np.ndarray,
     active: np.ndarray,
     n_active: int,
-) -> None:
-    """Bring the Gram matrix from the voxels `members` (marked 1) to the voxels `active`."""
+    changed: np.ndarray,
+) -> int:
+    """Make `members` (marked 1) equal `active`; list who entered, then who left, and count them."""
+    count = 0
     for k in range(n_active):
-        j = active[k]
-        if marks[j] == 0:
-            for i in range(len(gram)):
-                add_row(gram, i, rows[j, i], rows, j)
-        marks[j] = 2
+        if marks[active[k]] == 0:
+            changed[count] = active[k]
+            count += 1
+        marks[active[k]] = 2
     for k in range(n_members):
-        j = members[k]
-        if marks[j] == 1:
-            for i in range(len(gram)):
-                add_row(gram, i, -rows[j, i], rows, j)
-            marks[j] = 0
+        if marks[members[k]] == 1:
+            changed[count], marks[members[k]] = members[k], 0
+            count += 1
     for k in range(n_active):
-        members[k] = active[k]
-        marks[active[k]] = 1
+        members[k], marks[active[k]] = active[k], 1
+    return count
+
+
+@kernel
+def _add_outer(matrix: np.ndarray, weight: float, rows: np.ndarray, j: int) -> None:
+    for i in range(len(matrix)):
+        add_row(matrix, i, weight * rows[j, i], rows, j)
+
+
+@kernel
+def _patch_inverse(
+    inverse: np.ndarray, side: float, voxel: np.ndarray, every_sample: np.ndarray, work: np.ndarray
+) -> bool:
+    """Sherman-Morrison for a voxel that enters (side 1) or leaves (−1); False if it is unsafe."""
+    combine(inverse, every_sample, voxel, 0, len(inverse), work[0])
+    divisor = 1.0
+    for i in range(len(inverse)):
+        divisor += side * work[0, i] * voxel[i]
+    if divisor < 1e-3:
+        return False
+    _add_outer(inverse, -side / divisor, work, 0)
+    return True
 
 
 @kernel
@@ -95,10 +112,12 @@ def dual_path(
     every_sample = np.arange(n).astype(np.int32)
     members, marks, n_members = np.empty(len(rows), np.int32), np.zeros(len(rows), np.int8), 0
     screen = new_screen(rows)
-    shortlist, counts = screen[0][2], screen[1]
-    active, values = np.empty(len(rows) + 4, np.int32), np.empty(len(rows) + 4, np.float32)
+    shortlist, counts = screen[0][-1], screen[1]
+    active, values = np.empty(len(rows) + 8, np.int32), np.empty(len(rows) + 8, np.float32)
     scratch = np.empty_like(values)
-    refresh = True
+    changed, work = np.empty_like(members), np.zeros((1, width), np.float32)
+    # An error that shrinks by less than this factor calls for a new inverse, at n³ to a step's n².
+    slow, refresh = 0.2 if n <= 64 else 0.6, True
     intercepts, starts, ids, coefs = new_path(len(lambdas))
 
     for step in range(len(lambdas)):
@@ -119,7 +138,7 @@ def dual_path(
             if attempt == 0:
                 rescreen(rows, screen, residual, bar, scratch)
             # The margin keeps rounding from admitting a voxel at the very first λ.
-            n_active = select(rows, shortlist, counts[2], residual, bar * 1.000001, active, values)
+            n_active = select(rows, shortlist, counts[-1], residual, bar * 1.000001, active, values)
             shrink, per_ridge = np.float32(bar), np.float32(1 / ridge)
             for k in range(n_active):
                 values[k] = (values[k] - np.copysign(shrink, values[k])) * per_ridge
@@ -158,16 +177,24 @@ def dual_path(
                     _move(miss, sign, origin, change)
                     continue
 
-            if refresh or error > _SLOW * last_error:
-                _update_gram(gram, rows, members, n_members, marks, active, n_active)
-                n_members = n_active
+            refresh = refresh or error > slow * last_error
+            changes = 0
+            if refresh or n_active < _FEW * n:
+                changes = _list_changes(members, n_members, marks, active, n_active, changed)
+                n_members, refresh = n_active, refresh or changes > n // 4
+            for k in range(changes):
+                j, side = changed[k], 2.0 * marks[changed[k]] - 1
+                _add_outer(gram, side, rows, j)
+                refresh = refresh or not _patch_inverse(inverse, side, rows[j], every_sample, work)
+            if refresh:
                 for i in range(n):
                     for column in range(width):
                         inverse[i, column] = gram[i, column]
                     inverse[i, i] += ridge / weight[i]
                 invert(inverse)
+            if refresh or changes:
                 combine(inverse, every_sample, ones, 0, n, balance)
-                refresh = False
+            refresh = False
             last_error = error
             for i in range(n):
                 gradient[i] = mismatch[i]

@@ -12,10 +12,9 @@ from voxcore.learning.elastic_net_rows import (
     appended,
     kernel,
     new_path,
-    new_screen,
-    rescreen,
     select,
 )
+from voxcore.learning.elastic_net_screen import new_screen, rescreen
 
 _MAX_STEPS = 500
 _DAMPING = 1e-9  # duplicated voxels leave the lasso's Hessian singular
@@ -87,7 +86,7 @@ def primal_path(
     n, p = len(y), len(rows) - 1
     screen = new_screen(rows)
     residual, exact_residual = np.zeros(rows.shape[1], np.float32), np.zeros(n)
-    over, products = np.empty(p + 4, np.int32), np.empty(p + 4, np.float32)
+    over, products = np.empty(p + 8, np.int32), np.empty(p + 8, np.float32)
     every_beta, active, n_active = np.zeros(p), np.empty(p, np.int32), 0
     intercept = np.log(y.mean() / (1 - y.mean()))
     odds, root_weight = np.full(n, intercept), np.zeros(n)
@@ -106,7 +105,7 @@ def primal_path(
             if attempt > 0:  # the first step follows the path with the voxels that it has
                 rescreen(rows, screen, residual, n * l1, products)
                 bar = n * (l1 * 1.000001 + slack)
-                count = select(rows, screen[0][2], screen[1][2], residual, bar, over, products)
+                count = select(rows, screen[0][-1], screen[1][-1], residual, bar, over, products)
                 entering = 0
                 for a in range(count):
                     if every_beta[over[a]] == 0:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
@@ -18,8 +18,8 @@ LANES = 8
 SparsePath = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 kernel = njit(cache=True, fastmath=True, error_model="numpy", nogil=True)
 
-_FLOAT = ir.FloatType()
-_VECTOR = ir.VectorType(_FLOAT, LANES)
+_at = np.uint64  # an unsigned index spares numba's test for a negative one
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 class _Lanes(types.Type):
@@ -76,13 +76,32 @@ def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def _total(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOAT, [_FLOAT, _VECTOR])
-        add = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.fadd.v8f32")
-        return builder.call(add, [_FLOAT(0), args[0]], fastmath=["fast"])
+def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The sums of four vectors' lanes, in the first four lanes (and again in the last four)."""
 
-    return types.float32(_lanes), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def fold(x: Any, y: Any, *orders: list[int]) -> Any:
+            kind = ir.VectorType(ir.IntType(32), LANES)
+            return builder.fadd(*(builder.shuffle_vector(x, y, kind(order)) for order in orders))
+
+        pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+        halves = fold(fold(*args[:2], *pairs), fold(*args[2:], *pairs), *pairs)
+        return fold(halves, halves, [0, 1, 2, 3, 4, 5, 6, 7], [4, 5, 6, 7, 0, 1, 2, 3])
+
+    return _lanes(_lanes, _lanes, _lanes, _lanes), emit
+
+
+@intrinsic
+def _over(_: Any, value: Any, limit: Any) -> Any:
+    """A bit for each lane whose size is over the limit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above = builder.fcmp_ordered(">", args[0], args[1])
+        below = builder.fcmp_ordered("<", args[0], builder.fneg(args[1]))
+        bits = builder.bitcast(builder.or_(above, below), ir.IntType(LANES))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.uint64(_lanes, _lanes), emit
 
 
 def empty_rows(count: int, samples: int) -> np.ndarray:
@@ -110,40 +129,37 @@ def select(
     """List those of the rows `among[:count]` with |row · vector| > threshold; return how many.
 
     Rows go four at a time, so both lists end in three spare entries that name the row of zeros.
+    `products` gets the chosen rows' products, and needs room for count + LANES.
     """
-    width = rows.shape[1]
-    limit = np.float32(threshold)
-    found = np.uint64(0)
-    for group in range((count + 3) // 4):
-        i = np.uint64(4 * group)
-        a, b = among[i], among[i + np.uint64(1)]
-        c, d = among[i + np.uint64(2)], among[i + np.uint64(3)]
-        sum_a = sum_b = sum_c = sum_d = _spread(0.0)
-        column = 0
-        while column < width:
-            part = _load(vector, column)
-            sum_a = _multiply_add(_load(rows, a * width + column), part, sum_a)
-            sum_b = _multiply_add(_load(rows, b * width + column), part, sum_b)
-            sum_c = _multiply_add(_load(rows, c * width + column), part, sum_c)
-            sum_d = _multiply_add(_load(rows, d * width + column), part, sum_d)
-            column += LANES
-        # Always write, and advance only on a hit: a branch here would be mispredicted.
-        found = _offer(a, _total(sum_a), limit, chosen, products, found)
-        found = _offer(b, _total(sum_b), limit, chosen, products, found)
-        found = _offer(c, _total(sum_c), limit, chosen, products, found)
-        found = _offer(d, _total(sum_d), limit, chosen, products, found)
+    width, limit, found = rows.shape[1], _spread(threshold), 0
+    # Hits gather as bits, 64 rows at a time. A branch or an unknown address would stall each row.
+    for start in range(0, count, 64):
+        hits = np.uint64(0)
+        for place in range(0, min(64, count - start), 4):
+            i, out = start + place, found + place
+            a, b, c, d = among[_at(i)], among[_at(i + 1)], among[_at(i + 2)], among[_at(i + 3)]
+            sum_a = sum_b = sum_c = sum_d = _spread(0.0)
+            column = 0
+            while column < width:
+                part = _load(vector, column)
+                sum_a = _multiply_add(_load(rows, a * width + column), part, sum_a)
+                sum_b = _multiply_add(_load(rows, b * width + column), part, sum_b)
+                sum_c = _multiply_add(_load(rows, c * width + column), part, sum_c)
+                sum_d = _multiply_add(_load(rows, d * width + column), part, sum_d)
+                column += LANES
+            totals = _totals(sum_a, sum_b, sum_c, sum_d)
+            _store(products, out, totals)
+            hits |= (_over(totals, limit) & np.uint64(15)) << np.uint64(place)
+        first = found
+        while hits:
+            place = np.intp(trailing_zeros(hits))
+            chosen[_at(found)] = among[_at(start + place)]
+            products[_at(found)] = products[_at(first + place)]
+            found += 1
+            hits &= hits - np.uint64(1)
     for spare in range(3):
-        chosen[np.intp(found) + spare] = len(rows) - 1
-    return int(np.intp(found))
-
-
-@kernel
-def _offer(
-    row: int, product: float, limit: Any, chosen: np.ndarray, products: np.ndarray, found: np.uint64
-) -> np.uint64:
-    chosen[found] = row
-    products[found] = product
-    return found + np.uint64(abs(product) > limit)
+        chosen[found + spare] = len(rows) - 1
+    return found
 
 
 @kernel
@@ -168,8 +184,7 @@ def combine(
     for column in range(0, width, LANES):
         _store(out, column, _spread(0.0))
     while start + 4 <= stop:
-        k = np.uint64(start)
-        k1, k2, k3 = k + np.uint64(1), k + np.uint64(2), k + np.uint64(3)
+        k, k1, k2, k3 = _at(start), _at(start + 1), _at(start + 2), _at(start + 3)
         a, b, c, d = ids[k] * width, ids[k1] * width, ids[k2] * width, ids[k3] * width
         times_a, times_b = _spread(weights[k]), _spread(weights[k1])
         times_c, times_d = _spread(weights[k2]), _spread(weights[k3])
@@ -261,54 +276,3 @@ def standardise(
             sample = samples[i]
             for j in range(np.uint64(start), np.uint64(min(start + 128, p))):
                 rows[j, i] = (X[sample, j] - mean[j]) * scale[j]
-
-
-# Screening. With the residual u, a voxel has a coefficient only if |x · u| > nλα. Two nested
-# shortlists hold the voxels that came within these shares of that bar at an earlier residual.
-_SHARES = (0.62, 0.88)
-
-
-@kernel
-def new_screen(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """State for `rescreen`: lists (all, wide, narrow), their lengths, anchors and cuts."""
-    p = len(rows) - 1
-    lists = np.empty((3, p + 4), np.int32)
-    for j in range(p + 4):
-        lists[0, j] = min(j, p)
-    counts = np.full(3, p)
-    return lists, counts, np.zeros((2, rows.shape[1]), np.float32), np.full(2, -1.0)
-
-
-@kernel
-def rescreen(
-    rows: np.ndarray, screen: tuple, residual: np.ndarray, bar: float, scratch: np.ndarray
-) -> bool:
-    """Make sure the narrow list has every voxel with |x · residual| > bar; True if it was rebuilt.
-
-    A voxel left off a list had |x · anchor| ≤ cut. Write residual = c × anchor + δ: as |x|² ≤ the
-    row's width, |x · residual| ≤ |c| × cut + √width |δ|. While that is under the bar, the list is
-    proven complete without looking at any voxel.
-    """
-    lists, counts, anchors, cuts = screen
-    width = len(residual)
-    stale = False
-    for level in range(2):
-        if cuts[level] < 0:
-            stale = True
-        elif not stale and counts[level + 1] < counts[level] and bar > 0:
-            across = anchor_norm = norm = 0.0
-            for i in range(width):
-                anchor, value = np.float64(anchors[level, i]), np.float64(residual[i])
-                across += anchor * value
-                anchor_norm += anchor * anchor
-                norm += value * value
-            c = across / anchor_norm
-            stale = abs(c) * cuts[level] + np.sqrt(width * max(norm - c * across, 0.0)) > bar
-        if stale:
-            cuts[level] = _SHARES[level] * bar
-            for i in range(width):
-                anchors[level, i] = residual[i]
-            counts[level + 1] = select(
-                rows, lists[level], counts[level], residual, cuts[level], lists[level + 1], scratch
-            )
-    return stale
