@@ -1,0 +1,136 @@
+"""Decisions to carry: the mixed ANOVA and the logistic regression."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, stats
+
+from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.suitcase import figures
+from offline_analysis.studies.suitcase.trials import COUNTS, GUARDS, SEARCH_FIRST, cohort
+
+_CELLS = pd.MultiIndex.from_product([COUNTS, GUARDS], names=["suitcases", "guards"])
+
+
+def carry_rates(trials: pd.DataFrame) -> pd.DataFrame:
+    """The share of answered trials carried: rows (group, subject), columns (suitcases, guards)."""
+    carried = trials["carried"].astype(float).where(trials["answered"])
+    keys = [trials[column] for column in ("group", "subject", *_CELLS.names)]
+    return carried.groupby(keys).mean().unstack(_CELLS.names).reindex(columns=_CELLS)
+
+
+def mixed_anova(rates: np.ndarray, groups: np.ndarray) -> pd.DataFrame:
+    """Type III tests on (people, 5 contraband risks × 5 search risks), in one or two groups.
+
+    `p` assumes sphericity, and `p_corrected` uses Greenhouse and Geisser's `epsilon`.
+    """
+    between = np.ones((len(rates), 1))
+    if len(set(groups)) == 2:
+        between = np.column_stack([between, np.where(groups == groups[0], 1, -1)])
+    error_dof = len(rates) - between.shape[1]
+    unscaled = np.linalg.inv(between.T @ between)
+    changes, mean = linalg.helmert(5), np.full((1, 5), 5**-0.5)
+    within = {
+        "": np.kron(mean, mean),
+        "contraband": np.kron(changes, mean),
+        "search": np.kron(mean, changes),
+        "contraband:search": np.kron(changes, changes),
+    }
+    rows = {}
+    for name, contrasts in within.items():
+        scores, dof = rates @ contrasts.T, len(contrasts)
+        effects = unscaled @ between.T @ scores
+        residuals = scores - between @ effects
+        scatter = residuals.T @ residuals
+        error = np.trace(scatter) if np.trace(scatter) > 1e-20 else np.nan
+        epsilon = error**2 / (dof * np.sum(scatter**2))
+        for k, effect in enumerate(effects):
+            if term := ":".join(filter(None, [name, "order" * k])):
+                F = effect @ effect / unscaled[k, k] / (error / error_dof)
+                rows[term] = {
+                    "F": F,
+                    "df1": dof,
+                    "df2": dof * error_dof,
+                    "p": stats.f.sf(F, dof, dof * error_dof),
+                    "epsilon": epsilon,
+                    "p_corrected": stats.f.sf(F, epsilon * dof, epsilon * dof * error_dof),
+                }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("term")
+
+
+def logistic_regression(trials: pd.DataFrame) -> pd.DataFrame:
+    """Carrying on both risks, their order (search-first is 1) and all their interactions.
+
+    `se` and `p` treat trials as independent; the `_clustered` pair allows for who made them.
+    """
+    from statsmodels import api as sm
+    from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
+
+    trials = trials[trials["answered"]]
+    contraband, search = trials["contraband_risk"], trials["search_risk"]
+    terms = {"constant": contraband * 0 + 1, "contraband": contraband, "search": search}
+    terms["contraband:search"] = contraband * search
+    if trials["group"].nunique() == 2:
+        order = trials["group"] == SEARCH_FIRST
+        terms |= {f"{name}:order".removeprefix("constant:"): x * order for name, x in terms.items()}
+    design, people = pd.DataFrame(terms), pd.factorize(trials["subject"])[0]
+    if trials["subject"].nunique() < 2 or np.linalg.matrix_rank(design) < len(terms):
+        raise NotPossible("The regression needs two people, with answers at several risks.")
+    model = sm.GLM(trials["carried"].astype(float), design, sm.families.Binomial())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PerfectSeparationWarning)
+        warnings.simplefilter("ignore", RuntimeWarning)
+        plain = model.fit()
+        clustered = model.fit(cov_type="cluster", cov_kwds={"groups": people}, use_t=True)
+    if not (plain.converged and plain.bse.max() < 1000):
+        raise NotPossible("The risks predict a group's choices perfectly, so no fit is finite.")
+    columns = {"coefficient": plain.params, "se": plain.bse, "p": plain.pvalues}
+    columns |= {"se_clustered": clustered.bse, "p_clustered": clustered.pvalues}
+    return pd.DataFrame(columns).rename_axis("term")
+
+
+def behaviour_anova(context: Context) -> None:
+    rates = carry_rates(cohort(context).trials)
+    for _, subject in rates.index[rates.isna().any(axis=1)]:
+        context.exclude(f"sub-{subject}", "behaviour-anova: no answer in one of the 25 cells")
+    rates = rates.dropna()
+    groups = rates.index.get_level_values("group").to_numpy()
+    if len(rates) <= len(set(groups)):
+        raise NotPossible("The ANOVA needs two people in a group who answered in all 25 cells.")
+    table = mixed_anova(rates.to_numpy(), groups)
+    for term, row in table.iterrows():
+        for method, p in (("unbiased", row["p_corrected"]), ("published", row["p"])):
+            context.result("F", row["F"], method, level=term, p_value=p, n=len(rates))
+    for group, own in rates.groupby("group"):
+        for guards, rate in own.mean().groupby("guards").mean().items():
+            context.result("carry-percent", 100 * rate, group=group, level=guards / 10, n=len(own))
+    context.text(
+        "The F values are the same either way. The published p assumes that all differences "
+        "between cells vary equally, which rates near 100% do not; the unbiased p corrects for it."
+    )
+    caption = "Decisions to carry, with standard errors across people (the paper's Fig. 1)."
+    context.figure("carry-rates", figures.carry_rates(rates), caption)
+    context.table("anova", table.reset_index(), "The mixed ANOVA; order is between people.")
+    context.table("rates", rates.stack([0, 1]).rename("carry_rate").reset_index(), show=False)
+    context.methods(
+        "Carry rates among answered trials entered a contraband risk × search risk × order mixed "
+        "ANOVA (type III), with Greenhouse-Geisser correction."
+    )
+
+
+def behaviour_logit(context: Context) -> None:
+    trials = cohort(context).trials
+    table, n = logistic_regression(trials), trials["subject"].nunique()
+    for term, row in table.iterrows():
+        for method, p in (("unbiased", row["p_clustered"]), ("published", row["p"])):
+            context.result("coefficient", row["coefficient"], method, level=term, p_value=p, n=n)
+    context.text(
+        "The coefficients are the same either way. The published p counts every trial as "
+        "independent; the unbiased p allows for each person giving many of them."
+    )
+    context.table("terms", table.reset_index(), "Log odds of carrying (the paper's Table S1).")
+    context.methods(
+        "Answered trials entered a logistic regression on contraband risk, search risk, order and "
+        "their interactions, with standard errors clustered by person."
+    )

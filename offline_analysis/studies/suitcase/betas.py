@@ -1,0 +1,86 @@
+"""Each person's beta maps: every run is read once for all the models that are wanted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import nibabel as nib
+import numpy as np
+
+from offline_analysis import glm
+from offline_analysis.cache import Arrays, Cache, fingerprint
+from offline_analysis.studies.frame import Context
+from offline_analysis.studies.suitcase.models import MODELS, model_events
+from offline_analysis.studies.suitcase.trials import read_trials
+from voxcore import atlas
+from voxcore.bids import Run
+from voxcore.errors import UserError
+
+
+@dataclass(frozen=True)
+class Betas:
+    """maps[subject][model][regressor] is (voxels,) in % signal change, if it could be estimated."""
+
+    maps: dict[str, dict[str, Arrays]]
+    mask: np.ndarray
+    affine: np.ndarray
+
+
+def common_mask(runs: Sequence[Run]) -> np.ndarray:
+    """The voxels inside every run's brain mask; the template's stands in where there is none."""
+    first = runs[0]
+    for run in runs:
+        if run.shape[:3] != first.shape[:3] or not np.allclose(run.affine, first.affine, atol=0.01):
+            raise UserError(
+                f"{run.path.name} and {first.path.name} are on different grids, so their voxels "
+                "can't be compared. Preprocess everyone at the same resolution."
+            )
+    mask = np.ones(first.shape[:3], bool)
+    for path in {run.mask_path for run in runs}:
+        if path is None:
+            mask &= atlas.brain_mask(first.shape[:3], first.affine)
+        else:
+            mask &= np.asarray(nib.Nifti1Image.from_filename(path).dataobj) > 0
+    if not mask.any():
+        raise UserError("No voxel is inside everyone's brain mask. Check the normalisation.")
+    return mask
+
+
+def person_betas(
+    runs: Sequence[Run], models: Sequence[str], mask: np.ndarray, fwhm: float, store: Cache
+) -> dict[str, Arrays]:
+    """Runs are averaged by their number of trials, as one long run would weigh them."""
+
+    @cache
+    def loaded() -> list[tuple]:
+        return [(run, read_trials(run), glm.load_series(run, mask, fwhm)) for run in runs]
+
+    def estimate(model: str) -> Arrays:
+        names = MODELS[model].kept
+        totals, counts = np.zeros((len(names), mask.sum()), np.float32), np.zeros(len(names))
+        for run, trials, series in loaded():
+            events = model_events(model, trials)
+            betas = series.fit(glm.run_design(run, events)).betas(names)
+            for k, name in enumerate(names):
+                if np.isfinite(betas[k, 0]):
+                    count = int((events["trial_type"] == name).sum())
+                    totals[k] += count * betas[k]
+                    counts[k] += count
+        return {name: totals[k] / float(counts[k]) for k, name in enumerate(names) if counts[k]}
+
+    inputs = fingerprint(runs, mask, fwhm)
+    return {
+        model: store.get("suitcase-betas", (inputs, model), partial(estimate, model))
+        for model in models
+    }
+
+
+def estimate_betas(context: Context, models: Sequence[str]) -> Betas:
+    people = context.runs("mni", 4)
+    runs = [run for own in people.values() for run in own]
+    mask = common_mask(runs)
+    fit = partial(
+        person_betas, models=models, mask=mask, fwhm=context.options.fwhm, store=context.cache
+    )
+    maps = context.workers.map(fit, people.values(), "First-level models")
+    return Betas(dict(zip(people, maps, strict=True)), mask, runs[0].affine)

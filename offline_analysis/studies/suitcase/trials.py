@@ -1,0 +1,99 @@
+"""One row for each trial, from the events files, and who belongs to which group."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from offline_analysis.studies.frame import Context, NotPossible
+from tasks.paradigms.suitcase import CAUGHT, DELIVERED, EMPTY, ORDERS, TUNNELS
+from voxcore.bids import Run
+from voxcore.errors import UserError
+
+SEARCH_FIRST, CONTRABAND_FIRST = GROUPS = ORDERS
+COUNTS = (1, 2, 3, 4, 5)
+GUARDS = (0, 2, 4, 6, 8)
+_EVENTS = ("suitcases", "search", "prompt", "choice")
+
+
+def with_risks(trials: pd.DataFrame) -> pd.DataFrame:
+    """Add what follows from `suitcases` and `guards`. Money is in thousands of dollars."""
+    contraband, search = 1 / trials["suitcases"], trials["guards"] / TUNNELS
+    caught, reward = contraband * search, contraband * (1 - search)
+    chances = np.column_stack([caught, reward, 1 - contraband])
+    totals = np.array([CAUGHT, DELIVERED, EMPTY]) / 1000
+    value = chances @ totals
+    return trials.assign(
+        contraband_risk=contraband,
+        search_risk=search,
+        caught=caught,
+        reward=reward,
+        value=value,
+        variance=chances @ totals**2 - value**2,
+    )
+
+
+def read_trials(run: Run) -> pd.DataFrame:
+    """A run's trials: their risks, `carried`, `answered`, and an onset `at_EVENT` for each event.
+
+    An onset is NaN if the run stopped before it.
+    """
+    events = run.events(required=("event", "trial", "suitcases", "guards", "response"))
+    for column in ("event", "response"):
+        events[column] = events[column].fillna("n/a").astype(str).str.strip().str.lower()
+    events = events[events["event"].isin(_EVENTS)].copy()
+    allowed = {"suitcases": COUNTS, "guards": GUARDS, "response": ("carry", "decline", "n/a")}
+    for column, values in allowed.items():
+        if column != "response":
+            events[column] = pd.to_numeric(events[column], errors="coerce")
+        if len(wrong := events.index[~events[column].isin(values)]):
+            raise UserError(
+                f"{run.events_path}, line {wrong[0]}: {column} must be one of "
+                f"{', '.join(map(str, values))}."
+            )
+    if len(wrong := events.index[events.duplicated(["trial", "event"]) | events["trial"].isna()]):
+        raise UserError(
+            f"{run.events_path}, line {wrong[0]}: each trial needs a number of its own, and one "
+            f"row for each of {', '.join(_EVENTS)}."
+        )
+    onsets = events.pivot(index="trial", columns="event", values="onset")
+    by_trial = events.groupby("trial")
+    response = by_trial["response"].last()
+    trials = by_trial[["suitcases", "guards"]].first().astype(int)
+    trials = trials.assign(carried=response == "carry", answered=response != "n/a")
+    return with_risks(trials.join(onsets.reindex(columns=list(_EVENTS)).add_prefix("at_")))
+
+
+@dataclass(frozen=True)
+class Cohort:
+    trials: pd.DataFrame  # everyone's, with `subject` and `group`
+    left_out: dict[str, str]  # why, by subject
+
+    def members(self, group: str) -> list[str]:
+        return list(self.trials.loc[self.trials["group"] == group, "subject"].unique())
+
+
+def _read_cohort(context: Context) -> Cohort:
+    tables, left_out = [], {}
+    for subject, runs in context.recorded().items():
+        trials = pd.concat([read_trials(run) for run in runs], ignore_index=True)
+        # What a person saw first is in the onsets, which can't be mislabelled.
+        search_first = (trials["at_suitcases"] - trials["at_search"]).dropna() > 0
+        if search_first.nunique() == 1:
+            group = SEARCH_FIRST if search_first.all() else CONTRABAND_FIRST
+            tables.append(trials.assign(subject=subject, group=group))
+        elif len(search_first):
+            left_out[subject] = "saw the two risks in both orders, so belongs to neither group"
+        else:
+            left_out[subject] = "has no trial with both a 'suitcases' and a 'search' event"
+    if not tables:
+        subject, why = next(iter(left_out.items()))
+        raise NotPossible(f"Nobody can be analysed: sub-{subject} {why}.")
+    return Cohort(pd.concat(tables, ignore_index=True), left_out)
+
+
+def cohort(context: Context) -> Cohort:
+    people = context.once(_read_cohort)
+    for subject, why in people.left_out.items():
+        context.exclude(f"sub-{subject}", why)
+    return people
