@@ -97,9 +97,9 @@ class Space:
         if exclude:
             standard = grid.coordinates
             if not in_mni:
-                from voxcore.imaging.registration import register_epi
+                from voxcore.imaging.registration import epi_to_mni
 
-                standard = register_epi(reference, affine).to_mni(standard)
+                standard = epi_to_mni(reference, affine).to_mni(standard)
             grid = grid.keeping(~_in_regions(standard, exclude))
         return cls(grid, reference, affine, grid.coordinates)
 
@@ -110,9 +110,9 @@ class Space:
         """An MNI grid carried into this head, which takes seconds unless it is there already."""
         reference, points = finite(reference), grid.coordinates
         if not in_mni:
-            from voxcore.imaging.registration import register_epi
+            from voxcore.imaging.registration import epi_to_mni
 
-            points = register_epi(reference, affine).from_mni(points)
+            points = epi_to_mni(reference, affine).to_native(points)
         return cls(grid, reference, affine, points)
 
 
