@@ -1,0 +1,58 @@
+"""Detecting memories of faces (Rissman, Greely and Wagner 2010): both experiments."""
+
+from functools import partial
+
+from offline_analysis.studies.faces import comparisons, maps, paper, regions, variants
+from offline_analysis.studies.faces.across import across_participants
+from offline_analysis.studies.faces.behaviour import behaviour
+from offline_analysis.studies.faces.settings import (
+    EXPERIMENT_1,
+    EXPERIMENT_2,
+    MAPPED,
+    ExplicitOptions,
+    FaceOptions,
+)
+from offline_analysis.studies.frame import Study
+
+_QUICK = {"repeats": 2, "permutations": 39, "map_permutations": 199}
+
+STUDIES = [
+    Study(
+        name="faces",
+        title="Detecting memories of faces",
+        paper=paper.CITATION,
+        analyses={
+            "behaviour": partial(behaviour, names=EXPERIMENT_1),
+            **dict.fromkeys(EXPERIMENT_1, comparisons.comparison),
+            "overview": partial(comparisons.overview, names=EXPERIMENT_1),
+            "confidence": comparisons.confidence,
+            "performance": comparisons.performance,
+            "importance": maps.importance,
+            "univariate": partial(maps.univariate, names=MAPPED, p_value=0.005),
+            "across-participants": across_participants,
+            "region-means": regions.region_means,
+            "regions": regions.regions,
+            "classifiers": variants.classifiers,
+            "penalty": variants.penalty,
+            "voxel-count": variants.voxel_count,
+            "searchlight": maps.searchlight,
+        },
+        options=ExplicitOptions,
+        quick=_QUICK | {"region_repeats": 1, "searchlight_step": 3, "variants": ("hit-vs-cr",)},
+        paper_values=paper.EXPLICIT_VALUES,
+    ),
+    Study(
+        name="faces-implicit",
+        title="Detecting memories of faces, with and without being asked",
+        paper=paper.CITATION,
+        analyses={
+            "behaviour": partial(behaviour, names=EXPERIMENT_2[:3]),
+            **dict.fromkeys(EXPERIMENT_2, comparisons.comparison),
+            "overview": partial(comparisons.overview, names=EXPERIMENT_2),
+            "univariate": partial(maps.univariate, names=("explicit", "implicit"), p_value=0.01),
+        },
+        options=FaceOptions,
+        quick=_QUICK,
+        paper_values=paper.IMPLICIT_VALUES,
+    ),
+]

@@ -1,0 +1,149 @@
+"""Classifying each person's trials with a model of the other people."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from offline_analysis.cache import Arrays
+from offline_analysis.studies.faces import figures, group
+from offline_analysis.studies.faces.cohort import Problem, problems
+from offline_analysis.studies.faces.comparisons import said, whole_brain
+from offline_analysis.studies.faces.group import stacked
+from offline_analysis.studies.faces.settings import COMPARISONS, FIGURE_1, strength
+from offline_analysis.studies.faces.validation import (
+    METHODS,
+    TOLERANCE,
+    Method,
+    Round,
+    decide,
+    mean_known,
+    mean_roc,
+    rounds,
+)
+from offline_analysis.studies.frame import Context, NotPossible
+from voxcore.learning.metrics import auc, permutation_p, permute_within
+from voxcore.learning.ridge import fit_ridge, gram_matrix
+from voxcore.learning.splits import UNUSED, Splits
+
+PENALTIES = (1e2, 1e3, 1e4, 1e5, 1e6)
+INNER_FOLDS = 3
+FEWEST_PEOPLE = 3
+
+Job = tuple[list[Problem], Method, float, int, int]
+
+
+def _pooled(people: list[Problem], method: Method, draw: int) -> tuple[Round, np.ndarray]:
+    """One draw of everyone's trials with a fold for each person, and each trial's run."""
+    parts = []
+    for problem in people:
+        own = replace(problem, seed=problem.seed + draw)
+        parts.append(next(rounds(own, problem.patterns(), method, 1)))
+    labels = np.concatenate([part.labels for part in parts])
+    folds = np.repeat(np.arange(len(parts)), [len(part.labels) for part in parts])[None]
+    X = np.concatenate([part.X for part in parts])
+    runs = np.concatenate([part.folds[0] for part in parts])
+    return Round(X, labels, folds, Splits.from_folds(labels, folds)), runs
+
+
+def _nested(pool: Round) -> tuple[np.ndarray, np.ndarray]:
+    """Held-out decisions (n,) and each person's λ, chosen among the other people alone."""
+    gram, outer, person = gram_matrix(pool.X), pool.splits, pool.folds[0]
+    count = len(outer.repeat)
+    place = person - (person > np.arange(count)[:, None])  # among the training people
+    inner = Splits.from_folds(pool.labels, np.where(outer.tested, UNUSED, place % INNER_FOLDS))
+    weights, scores, decisions = np.vstack([outer.weights, inner.weights]), [], []
+    for penalty in PENALTIES:
+        fits = fit_ridge(gram, pool.labels, weights, strength(penalty), TOLERANCE).decision
+        tuning = inner.held_out(fits[count:])
+        each = [auc(pool.labels[own], tuning[:, own]) for own in outer.tested]
+        scores.append(mean_known(each))
+        decisions.append(outer.held_out(fits[:count])[0])
+    best = np.argmax(scores, axis=0)
+    return np.choose(best[person], decisions), np.take(PENALTIES, best)
+
+
+def _leave_people_out(job: Job) -> Arrays:
+    """Each person's AUC and ROC curve; if unbiased, their chosen λ and permutation p too."""
+    people, method, penalty, draws, permutations = job
+    pairs: list[list] = [[] for _ in people]
+    result = {}
+    for draw in range(draws):
+        pool, runs = _pooled(people, method, draw)
+        if method == "published":
+            decision = decide(gram_matrix(pool.X), pool.splits, strength(penalty))[0]
+        else:
+            decision, result["penalty"] = _nested(pool)
+        for own, pair in zip(pool.splits.tested, pairs, strict=True):
+            pair.append((pool.labels[own], decision[own]))
+    if method == "unbiased":
+        # A person's own labels play no part in their model, so shuffling them needs no refit.
+        rng, p_values = np.random.default_rng(people[0].seed), []
+        for own, (*_, (labels, odds)) in zip(pool.splits.tested, pairs, strict=True):
+            shuffled = permute_within(labels, runs[own], permutations, rng)
+            p_values.append(permutation_p(auc(labels, odds), auc(shuffled, odds)))
+        result["p"] = np.array(p_values)
+    result[method] = np.array([np.mean([auc(*each) for each in pair]) for pair in pairs])
+    result[f"{method}_roc"] = np.array([mean_roc(pair) for pair in pairs])
+    return result
+
+
+def across_participants(context: Context) -> None:
+    options = context.options
+    chosen = {name: problems(context, name) for name in FIGURE_1}
+    for name in [name for name, people in chosen.items() if len(people) < FEWEST_PEOPLE]:
+        context.exclude(f"{name} across participants", f"only {len(chosen.pop(name))} people")
+    if not chosen:
+        raise NotPossible(f"It needs at least {FEWEST_PEOPLE} people with enough trials.")
+    settings = options.across_penalty, options.draws, options.map_permutations
+    jobs = [(people, method, *settings) for people in chosen.values() for method in METHODS]
+    made = iter(
+        context.cache.map(context.workers, "faces-across", _leave_people_out, jobs, label="people")
+    )
+    results, rows = {}, []
+    for name, people in chosen.items():
+        both = next(made) | next(made)
+        results[name] = {
+            each.person.subject: {key: values[k] for key, values in both.items()}
+            for k, each in enumerate(people)
+        }
+        rows += _report(context, name, results[name])
+    caption = f"Figure S5. Each person is classified by a model of the others. {figures.ROC_KEY}"
+    context.figure("roc", figures.roc_figure(results, {}), caption)
+    columns = [
+        "Comparison",
+        "Method",
+        "λ",
+        "AUC",
+        "Against chance",
+        "Minus within",
+        "Against within",
+    ]
+    caption = "The paper found no significant difference from classifying within a person."
+    context.table("auc", pd.DataFrame(rows, columns=columns), caption)
+    context.methods(
+        f"Across participants, one person was left out at a time, on {options.draws} draw(s) of "
+        f"equal classes. The published form used λ = {options.across_penalty:g}. The unbiased "
+        f"form chose λ by {INNER_FOLDS} folds of the training people and permuted each tested "
+        "person's labels within runs. People share training data, so the group's p is twice the "
+        "median person's, which is valid under any dependence."
+    )
+
+
+def _report(context: Context, name: str, people: dict[str, Arrays]) -> list[tuple]:
+    own_p, aucs = stacked(people, "p"), {method: stacked(people, method) for method in METHODS}
+    p_value = min(1.0, 2 * np.quantile(own_p, 0.5, method="higher"))
+    group.report_mean(context, "auc", aucs["unbiased"], "unbiased", group=name, p_value=p_value)
+    context.result("people_significant", np.sum(own_p <= group.ALPHA), group=name, n=len(people))
+    typical = np.quantile(stacked(people, "penalty"), 0.5, method="lower")
+    context.result("penalty", typical, group=name, n=len(people))
+    tests = p_value, group.report_published(context, aucs["published"], group=name)
+    within, rows = whole_brain(context, name), []
+    penalties = typical, context.options.across_penalty
+    for method, penalty, test in zip(METHODS, penalties, tests, strict=True):
+        change, paired = group.report_difference(
+            context, "across_minus_within", people, within, method, group=name
+        )
+        mean, title = round(aucs[method].mean(), 3), COMPARISONS[name].title
+        rows.append((title, method, penalty, mean, said(test), round(change, 3), said(paired)))
+    return rows

@@ -1,0 +1,219 @@
+"""The people of a study: their common mask, their usable trials, and their comparisons."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from nibabel.affines import voxel_sizes
+from scipy import ndimage
+
+from offline_analysis.cache import Arrays, Cache
+from offline_analysis.decoding.masks import region_masks, user_mask
+from offline_analysis.decoding.settings import Settings
+from offline_analysis.decoding.trials import Notes
+from offline_analysis.studies.faces.patterns import FAULTS, Product, Recipe, RunReader
+from offline_analysis.studies.faces.settings import COMPARISONS, FaceOptions
+from offline_analysis.studies.faces.trials import screen
+from offline_analysis.studies.frame import Context, NotPossible
+from voxcore import atlas
+from voxcore.bids import Run
+from voxcore.errors import UserError
+
+GRID_MM = 4.0
+DILATION_MM = 3.0
+
+
+@dataclass(frozen=True)
+class Person:
+    """Enough to load one person's data in any worker."""
+
+    subject: str
+    runs: tuple[Run, ...]
+    recipe: Recipe
+    cache_folder: str
+
+    def products(self, product: Product) -> list[Arrays]:
+        cache = Cache(self.cache_folder)
+        return [RunReader(run, self.recipe, cache).get(product) for run in self.runs]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One person's trials of one comparison. The arrays are (trials,); label 1 is class A."""
+
+    person: Person
+    rows: np.ndarray  # among all the person's trials
+    labels: np.ndarray
+    runs: np.ndarray
+    response_times: np.ndarray
+    train_only: np.ndarray  # set for the other task's trials in a cross-task test
+    seed: int
+
+    def patterns(self, product: Product = "smoothed") -> np.ndarray:
+        """(trials, voxels) float32."""
+        parts = self.person.products(product)
+        return np.concatenate([part["patterns"] for part in parts])[self.rows]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    people: list[Person]
+    trials: dict[str, pd.DataFrame]  # `read_trials` with `run` (from 0), `number` and `fault`
+    recipe: Recipe
+    regions: dict[str, np.ndarray]  # each region's voxels, as indices into the mask's
+    notes: Notes
+
+
+def cohort(context: Context) -> Cohort:
+    """The study's people, with what was left out of them entered in the report."""
+    found = context.once(_assemble)
+    context.runs(resolution=GRID_MM)
+    for warning in found.notes.warnings:
+        context.warn(warning)
+    for who, why in found.notes.exclusions:
+        context.exclude(who, why)
+    options, recipe = context.options, found.recipe
+    mask = "given" if options.mask or options.atlas else "cerebral, non-motor AAL"
+    context.methods(
+        f"Trials with no response, over {options.max_motion:g} mm of movement between volumes or "
+        f"a global signal {options.max_global:g} SD from the run's mean were left out. Volumes "
+        f"were smoothed by {options.fwhm:g} mm. Within each run, the {recipe.mask.sum():,} voxels "
+        f"of the {mask} mask lost linear and quadratic trends and frequencies under 0.01 Hz, and "
+        "were z-scored. A trial's pattern is its mean from 4 to 8 s after onset."
+    )
+    return found
+
+
+def problems(context: Context, name: str, after_run: int = 0) -> list[Problem]:
+    """The comparison for everyone who has enough trials; the others are named."""
+    found, comparison, chosen = cohort(context), COMPARISONS[name], []
+    source = COMPARISONS[comparison.train or name]
+    for person in found.people:
+        trials = found.trials[person.subject]
+        usable = trials[(trials["fault"] == 0) & (trials["number"] > after_run)]
+        classes = [usable["kind"].isin(kinds) for kinds in (comparison.a, comparison.b)]
+        taught = [usable["kind"].isin(kinds) for kinds in (source.a, source.b)]
+        fewest = min(int(member.sum()) for member in classes + taught)
+        who = f"sub-{person.subject} in {name}" + (f" after run {after_run}" if after_run else "")
+        if fewest < context.options.min_trials:
+            context.exclude(who, f"{fewest} trials in a class, under {context.options.min_trials}")
+        elif not comparison.train and min(usable["run"][c].nunique() for c in classes) < 2:
+            context.exclude(who, "a class occurs in only one run")
+        else:
+            inside = classes[0] | classes[1] | taught[0] | taught[1]
+            chosen.append(
+                Problem(
+                    person,
+                    usable.index[inside].to_numpy(),
+                    (classes[0] | taught[0])[inside].to_numpy(int),
+                    usable["run"][inside].to_numpy(),
+                    usable["response_time"][inside].to_numpy(),
+                    ~(classes[0] | classes[1])[inside].to_numpy(),
+                    context.seed_for(name, person.subject),
+                )
+            )
+    return chosen
+
+
+def for_each(
+    context: Context, function: Callable[..., Arrays], name: str, after_run: int = 0, **options: Any
+) -> dict[str, Arrays]:
+    """`function(problem, **options)` for each subject in the comparison: cached, in parallel."""
+    chosen = problems(context, name, after_run)
+    step = function.__name__.strip("_").replace("_", "-")
+    job = partial(function, **options)
+    results = context.cache.map(
+        context.workers, f"faces-{step}", job, chosen, options, f"{name}, {step}"
+    )
+    return {each.person.subject: result for each, result in zip(chosen, results, strict=True)}
+
+
+def for_comparisons(
+    context: Context, function: Callable[..., Arrays], names: Sequence[str], **options: Any
+) -> dict[str, dict[str, Arrays]]:
+    """`for_each` for several comparisons, without those that nobody has the trials for."""
+    results = {name: for_each(context, function, name, **options) for name in names}
+    if not any(results.values()):
+        raise too_few_trials(context)
+    return {name: people for name, people in results.items() if people}
+
+
+def too_few_trials(context: Context) -> NotPossible:
+    return NotPossible(
+        f"Nobody has {context.options.min_trials} trials of each class, in at least two runs. "
+        "For a shortened task, lower the limit with --set min_trials=N."
+    )
+
+
+def _assemble(context: Context) -> Cohort:
+    options = context.options
+    kept, exclusions, warnings = screen(context.runs(resolution=GRID_MM), options)
+    if not kept:
+        raise UserError("Nobody is left: " + "; ".join(map(": ".join, exclusions[:3])) + ".")
+    notes = Notes(warnings, exclusions)
+    runs = [run for usable in kept.values() for run, _ in usable]
+    recipe, regions = _space(runs, options, notes)
+
+    needed = {"searchlight": "unsmoothed", "univariate": "betas"}
+    products = {"outliers"} | {needed.get(name, "smoothed") for name in context.planned}
+    job = partial(_prepare, recipe=recipe, cache=context.cache, products=sorted(products))
+    outliers = iter(context.workers.map(job, runs, "trial patterns"))
+    people, tables = [], {}
+    for subject, usable in kept.items():
+        parts, untracked = [], False
+        for index, (run, trials) in enumerate(usable):
+            found = next(outliers)
+            untracked |= not found["tracked"]
+            number = run.name.run or index + 1
+            parts.append(trials.assign(run=index, number=number, fault=found["fault"]))
+        if untracked:
+            notes.warn(f"sub-{subject} has no head motion table, so trials with motion stay in.")
+        tables[subject] = pd.concat(parts, ignore_index=True)
+        counts = np.bincount(tables[subject]["fault"], minlength=len(FAULTS))
+        if counts[1:].any():
+            causes = ", ".join(f"{FAULTS[k]} {n}" for k, n in enumerate(counts) if k and n)
+            notes.exclude(f"{counts[1:].sum()} of sub-{subject}'s {counts.sum()} trials", causes)
+        own = tuple(run for run, _ in usable)
+        people.append(Person(subject, own, recipe, str(context.cache.folder)))
+    return Cohort(people, tables, recipe, regions, notes)
+
+
+def _prepare(run: Run, recipe: Recipe, cache: Cache, products: Sequence[Product]) -> Arrays:
+    reader = RunReader(run, recipe, cache)
+    return {product: reader.get(product) for product in products}["outliers"]
+
+
+def _space(
+    runs: Sequence[Run], options: FaceOptions, notes: Notes
+) -> tuple[Recipe, dict[str, np.ndarray]]:
+    """The data's grid if it is one and about as coarse as the paper's, and else the 4 mm grid."""
+    first = runs[0]
+    shape, affine = first.shape[:3], first.affine
+    shared = all(run.shape[:3] == shape and np.allclose(run.affine, affine) for run in runs)
+    if not shared or voxel_sizes(affine).min() < 0.85 * GRID_MM:
+        shape, affine = atlas.mni_grid(GRID_MM)
+
+    def regridded(values: np.ndarray) -> np.ndarray:
+        matrix = np.linalg.inv(first.affine) @ affine
+        return ndimage.affine_transform(
+            values.astype(int), matrix, output_shape=shape, order=0, mode="grid-constant"
+        )
+
+    files = partial(Settings, ("old", "new"))
+    if options.atlas and (given := region_masks(first, files(atlas=options.atlas), notes)):
+        labels, named = regridded(given[0]), given[1]
+    else:
+        labels = atlas.label_image(shape, affine, DILATION_MM)
+        barred = atlas.region_labels(["motor", "cerebellum"])
+        named = {name: [k] for k, name in enumerate(atlas.region_names(), 1) if k not in barred}
+    limit = user_mask(first, files(mask=options.mask), notes)
+    mask = np.isin(labels, np.concatenate(list(named.values())))
+    mask = mask if limit is None else regridded(limit) > 0
+    if not mask.any():
+        raise UserError(f"The mask holds no voxel of {first.path.name}. Is it in MNI space?")
+    regions = {name: np.flatnonzero(np.isin(labels[mask], own)) for name, own in named.items()}
+    recipe = Recipe(mask, affine, options.fwhm, options.max_motion, options.max_global)
+    return recipe, {name: voxels for name, voxels in regions.items() if len(voxels)}

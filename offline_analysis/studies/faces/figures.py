@@ -1,0 +1,80 @@
+"""The paper's kinds of figure."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from offline_analysis.cache import Arrays
+from offline_analysis.studies.faces.group import CHANCE, stacked, standard_error
+from offline_analysis.studies.faces.settings import COMPARISONS
+from offline_analysis.studies.faces.validation import FALSE_RATES, METHODS, mean_known
+from voxcore.report import PALETTE, new_figure
+
+Results = Mapping[str, Mapping[str, Arrays]]  # by comparison, then by subject
+
+FAMILIES = (
+    ("hit-vs-cr", "hit-vs-miss", "fa-vs-cr", "lc-hit-vs-fa", "lc-miss-vs-cr"),
+    ("r-vs-lc", "r-vs-hc", "hc-vs-lc", "lc-hit-vs-miss", "lc-fa-vs-cr"),
+)
+_STYLES = {"unbiased": "-", "published": "--"}
+_CHANCE_LINE: dict = {"color": "0.6", "linewidth": 0.8, "linestyle": ":"}
+ROC_KEY = (
+    "Solid curves and filled dots are unbiased; dashed curves and open dots are the published "
+    "procedure. A dot is a person and a bar the mean."
+)
+
+
+def families(names: Sequence[str]) -> list[list[str]]:
+    """The comparisons, split as Figure 1 splits them if they are too many for one panel."""
+    if len(names) <= len(FAMILIES[0]):
+        return [list(names)]
+    return [[name for name in family if name in names] for family in FAMILIES]
+
+
+def roc_figure(results: Results, paper: Mapping[str, float | None]) -> Figure:
+    """Figure 1: mean ROC curves beside each person's AUC."""
+    panels = families(list(results))
+    height = 3.4 if len(results) > 1 else 2.7
+    figure, axes = new_figure(
+        len(panels), 2, (9.5, height * len(panels)), squeeze=False, width_ratios=(1, 1.5)
+    )
+    for names, (curves, dots) in zip(panels, axes, strict=True):
+        for place, (name, colour) in enumerate(zip(names, PALETTE, strict=False)):
+            for method, shift in zip(METHODS, (-0.18, 0.18), strict=True):
+                rates = mean_known(stacked(results[name], f"{method}_roc"))
+                curves.plot([0, *FALSE_RATES], [0, *rates], _STYLES[method], color=colour, lw=1.3)
+                aucs = stacked(results[name], method)
+                fill = colour if method == "unbiased" else "none"
+                rows = place + shift + np.linspace(-0.07, 0.07, len(aucs))
+                dots.scatter(aucs, rows, 18, facecolors=fill, edgecolors=colour, linewidths=0.8)
+                dots.vlines(mean_known(aucs), place + shift - 0.15, place + shift + 0.15, "black")
+            if (published := paper.get(name)) is not None:
+                dots.plot(published, place, "D", color="black", markersize=4.5)
+        curves.plot([0, 1], [0, 1], **_CHANCE_LINE)
+        curves.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
+        dots.axvline(CHANCE, **_CHANCE_LINE)
+        dots.set_yticks(range(len(names)), [COMPARISONS[name].title for name in names])
+        dots.set(xlabel="AUC", xlim=(min(0.3, dots.get_xlim()[0]), 1.01))
+        dots.set_ylim(len(names) - 0.5, -0.5)
+    return figure
+
+
+def draw_means(
+    axes: Axes, positions: np.ndarray, results: Results, row: int | None = None, joined: int = 0
+) -> None:
+    """Each comparison's mean ± SEM in both forms. The last `joined` points stand apart."""
+    for (name, people), colour in zip(results.items(), PALETTE * 2, strict=False):
+        for method in METHODS:
+            values = stacked(people, method) if row is None else stacked(people, method)[:, row]
+            means, errors = mean_known(values), [standard_error(column) for column in values.T]
+            end = len(positions) - joined
+            label = COMPARISONS[name].title if method == "unbiased" else None
+            axes.plot(positions[:end], means[:end], _STYLES[method], color=colour, label=label)
+            fill = colour if method == "unbiased" else "white"
+            axes.errorbar(
+                positions, means, errors, fmt="o", color=colour, mfc=fill, ms=4, elinewidth=0.7
+            )
+    axes.axhline(CHANCE, **_CHANCE_LINE)
+    axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))

@@ -1,0 +1,148 @@
+"""From one run's volumes to its outlier trials, trial patterns and GLM estimates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from nibabel.affines import voxel_sizes
+
+from offline_analysis import glm
+from offline_analysis.cache import Arrays, Cache
+from offline_analysis.studies.faces.trials import read_trials
+from voxcore.bids import Run
+from voxcore.errors import UserError
+from voxcore.imaging import Smoother, resample
+from voxcore.imaging.motion import MOTION_COLUMNS
+from voxcore.patterns import trial_weights
+
+WINDOW = (4.0, 8.0)  # seconds from onset: volumes 2 and 3
+TRIAL_SECONDS = 10.0
+HIGH_PASS_HZ = 0.01
+FAULTS = ("", "head motion", "global signal", "volumes missing")
+
+Product = Literal["outliers", "smoothed", "unsmoothed", "betas"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides what is made of a run. `mask` lies on the grid of `affine`."""
+
+    mask: np.ndarray
+    affine: np.ndarray
+    fwhm: float
+    max_motion: float
+    max_global: float
+
+
+def clean(series: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """(volumes, voxels) without linear, quadratic and slow trends, z-scored; 0 where constant."""
+    span = np.ptp(times) + np.diff(times).min()
+    position = (times - times[0] + np.diff(times).min() / 2) / span
+    cycles = np.arange(1, int(2 * span * HIGH_PASS_HZ + 1e-9) + 1)
+    trends = np.column_stack([np.vander(position, 3), np.cos(np.pi * np.outer(position, cycles))])
+    basis = np.linalg.qr(trends)[0].astype(np.float32)
+    rest = series - series[0]
+    rest -= basis @ (basis.T @ rest)
+    spread = np.sqrt(np.einsum("tv,tv->v", rest, rest) / len(rest))
+    rest *= np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+    return rest
+
+
+class RunReader:
+    """Gives a run's products from the cache, reading its image at most once for those missing."""
+
+    def __init__(self, run: Run, recipe: Recipe, cache: Cache) -> None:
+        self.run, self.recipe, self.cache = run, recipe, cache
+
+    def get(self, product: Product) -> Arrays:
+        inputs = self.run, self.run.files, self.recipe
+        return self.cache.get(f"faces-{product}", inputs, getattr(self, f"_{product}"))
+
+    def _outliers(self) -> Arrays:
+        """`fault` (trials,): each trial's index into FAULTS."""
+        run, recipe, steady = self.run, self.recipe, self._steady
+        during = self._weights((0.0, TRIAL_SECONDS)) > 0.1
+        fault = np.zeros(len(during), int)
+
+        volumes = self._data.T.reshape(run.n_volumes, -1)
+        typical = volumes[steady][:: max(1, steady.sum() // 4)].mean(axis=0)
+        signal = (volumes @ (typical > typical.mean() / 8).astype(np.float32)).astype(float)
+        deviation = np.abs(signal - signal[steady].mean())
+        fault[during @ (steady & (deviation > recipe.max_global * signal[steady].std()))] = 2
+
+        confounds = run.confounds()
+        tracked = confounds is not None and set(MOTION_COLUMNS[:3]) <= set(confounds)
+        if confounds is not None and tracked:
+            position = confounds[list(MOTION_COLUMNS[:3])].to_numpy()
+            moved = np.linalg.norm(np.diff(position, axis=0), axis=1) > recipe.max_motion
+            fault[during @ np.append(False, moved & steady[1:] & steady[:-1])] = 1
+        fault[self._weights(WINDOW) @ steady < 0.95] = 3
+        return {"fault": fault, "tracked": np.array(tracked)}
+
+    def _smoothed(self) -> Arrays:
+        return self._patterns(self._smooth_series)
+
+    def _unsmoothed(self) -> Arrays:
+        return self._patterns(self._series(0))
+
+    def _betas(self) -> Arrays:
+        """Each kind of trial's response (kinds, voxels) in percent, and how many trials it has."""
+        usable = (self.get("outliers")["fault"] == 0) & (self._trials["response"] != "")
+        kinds = self._trials["kind"].where(usable, "unused")
+        events = pd.DataFrame({"onset": self._trials["onset"], "trial_type": kinds})
+        design = glm.run_design(self.run, events)
+        fit = glm.Series(self._smooth_series, percent=True).fit(design)
+        counts = kinds[usable].value_counts()
+        names = [name for name in counts.index if fit.estimable(name)]
+        betas = fit.betas(names)
+        return {"kinds": np.array(names, str), "counts": counts[names].to_numpy(), "betas": betas}
+
+    def _patterns(self, series: np.ndarray) -> Arrays:
+        steady = self._steady
+        cleaned = clean(series[steady], np.flatnonzero(steady) * self.run.tr)
+        return {"patterns": self._weights(WINDOW)[:, steady].astype(np.float32) @ cleaned}
+
+    def _weights(self, window: tuple[float, float]) -> np.ndarray:
+        onsets = self._trials["onset"].to_numpy()
+        return trial_weights(onsets, 0 * onsets, self.run.tr, self.run.n_volumes, window)
+
+    def _series(self, fwhm: float) -> np.ndarray:
+        """(volumes, voxels of the mask), smoothed on the run's own grid."""
+        data, affine, mask = self._data, self.run.affine, self.recipe.mask
+        volumes = (data[..., t] for t in range(data.shape[3]))
+        if fwhm:
+            volumes = map(Smoother(data.shape, voxel_sizes(affine), fwhm), volumes)  # type: ignore[assignment]
+        to_run = np.linalg.inv(affine) @ self.recipe.affine
+        if mask.shape == data.shape[:3] and np.allclose(to_run, np.eye(4), atol=1e-3):
+            columns = np.ravel_multi_index(np.nonzero(mask), mask.shape, order="F")
+            return np.stack([volume.T.take(columns) for volume in volumes])
+        points = np.asfortranarray(np.argwhere(mask), np.float32)
+        return np.stack([resample(volume, points, to_run, cubic=False) for volume in volumes])
+
+    @cached_property
+    def _smooth_series(self) -> np.ndarray:
+        return self._series(self.recipe.fwhm)
+
+    @cached_property
+    def _data(self) -> np.ndarray:
+        return self.run.load()[0]
+
+    @cached_property
+    def _trials(self) -> pd.DataFrame:
+        return read_trials(self.run)
+
+    @cached_property
+    def _steady(self) -> np.ndarray:
+        """Which volumes count: not those of T1 settling, nor any that were lost."""
+        steady = np.ones(self.run.n_volumes, bool)
+        steady[self.run.missing_volumes] = False
+        steady[: self.run.sidecar.get("UnsteadyVolumes", 0)] = False
+        if (confounds := self.run.confounds()) is not None:
+            steady &= ~confounds.filter(like="non_steady_state").to_numpy().any(axis=1)
+        if steady.sum() < 10:
+            raise UserError(
+                f"{self.run.path} has only {steady.sum()} usable volumes. Remove this run."
+            )
+        return steady

@@ -1,0 +1,108 @@
+"""Classification within each anatomical region, and from the regions' means."""
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from offline_analysis.cache import Arrays
+from offline_analysis.inference import max_statistic_p
+from offline_analysis.studies.faces import figures, group
+from offline_analysis.studies.faces.cohort import Problem, cohort, for_comparisons
+from offline_analysis.studies.faces.comparisons import classifier_settings, report_forms
+from offline_analysis.studies.faces.group import CHANCE, stacked
+from offline_analysis.studies.faces.settings import COMPARISONS, MAPPED
+from offline_analysis.studies.faces.validation import METHODS, classify, mean_known, rounds
+from offline_analysis.studies.frame import Context, NotPossible
+from voxcore.learning.searchlight_maps import logistic_scores
+
+_TOP = 10
+
+
+def scores_in_sets(
+    problem: Problem, X: np.ndarray, sets: sparse.csr_array, C: float, repeats: int
+) -> Arrays:
+    """Each form's mean AUC (sets,) in each set of voxels."""
+    result = {}
+    for method in METHODS:
+        each_round = rounds(problem, X, method, repeats)
+        scores = [logistic_scores(each.X, each.splits, sets, C) for each in each_round]
+        result[method] = mean_known(np.concatenate(scores))
+    return result
+
+
+def _single_regions(problem: Problem, members: list[np.ndarray], C: float, repeats: int) -> Arrays:
+    X, voxels = problem.patterns(), np.concatenate(members)
+    starts = np.cumsum([0, *map(len, members)])
+    sets = sparse.csr_array((np.ones(len(voxels)), voxels, starts), (len(members), X.shape[1]))
+    return scores_in_sets(problem, X, sets, C, repeats)
+
+
+def _named_regions(context: Context) -> dict[str, np.ndarray]:
+    if not (named := cohort(context).regions):
+        raise NotPossible("The mask touches no region of the atlas. Give your own with --atlas.")
+    return named
+
+
+def regions(context: Context) -> None:
+    options, named = context.options, _named_regions(context)
+    results = for_comparisons(
+        context,
+        _single_regions,
+        MAPPED,
+        members=list(named.values()),
+        C=options.C,
+        repeats=options.region_repeats,
+    )
+    for method in METHODS:
+        means, cells = pd.DataFrame(index=list(named)), pd.DataFrame(index=list(named))
+        for name, people in results.items():
+            aucs = stacked(people, method)
+            p_values = [group.t_test_p(column - CHANCE) for column in aucs.T]
+            if method == "unbiased" and len(aucs) > 1:
+                above = np.nan_to_num(aucs - CHANCE)
+                null = group.sign_flips(above, options.map_permutations, context.rng(name))
+                p_values = list(max_statistic_p(above.mean(axis=0), null))
+            for region, column, p_value in zip(named, aucs.T, p_values, strict=True):
+                where = {"group": name, "region": region, "p_value": p_value}
+                group.report_mean(context, "auc", column, method, **where)
+            means[name] = mean_known(aucs)
+            cells[COMPARISONS[name].title] = _cells(context, name, means[name])
+        # As in the paper, the comparison that is at chance everywhere does not pick regions.
+        ranks = means.drop(columns="lc-miss-vs-cr", errors="ignore").rank(ascending=False)
+        leading = ranks[(ranks <= _TOP).any(axis=1)].mean(axis=1).sort_values().index
+        cells.insert(0, "Voxels", [len(voxels) for voxels in named.values()])
+        context.table(
+            method,
+            cells.loc[leading].reset_index(names="Region"),
+            f"Table S3, {method}. Mean AUC (rank) [the paper's AUC] of the regions that are among "
+            f"the best {_TOP} in some comparison. results.tsv has all {len(named)}.",
+        )
+    context.methods(
+        f"Each of {len(named)} regions was classified alone, over {options.region_repeats} draws. "
+        "Unbiased p-values are corrected over regions by flipping people's signs and taking the "
+        "largest mean; the published ones are uncorrected."
+    )
+
+
+def _cells(context: Context, name: str, means: pd.Series) -> list[str]:
+    cells = []
+    for (region, mean), rank in zip(means.items(), means.rank(ascending=False), strict=True):
+        paper = context.study.paper_value("regions", "auc", name, region)
+        cells.append(f"{mean:.2f} ({rank:.0f})" + (f" [{paper:.2f}]" if paper else ""))
+    return cells
+
+
+def region_means(context: Context) -> None:
+    named = _named_regions(context)
+    results = for_comparisons(
+        context, classify, MAPPED, **classifier_settings(context), regions=named
+    )
+    for name, people in results.items():
+        context.text(f"{COMPARISONS[name].title}: {report_forms(context, people, group=name)[0]}")
+    paper = {name: context.study.paper_value("region-means", "auc", name) for name in results}
+    context.figure(
+        "roc",
+        figures.roc_figure(results, paper),
+        f"The means of {len(named)} regions as the only features. {figures.ROC_KEY} Diamonds are "
+        "the paper's means.",
+    )

@@ -1,0 +1,96 @@
+"""Each run's trials, from its events, and who and what is set aside before any image is read."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from offline_analysis.studies.faces.settings import GENDERS, RATINGS, FaceOptions
+from voxcore.bids import Run
+from voxcore.bids.events import match_labels
+from voxcore.errors import UserError, suggest
+
+STATUSES = ("old", "new")
+POOR_D_PRIME = 0.45  # the paper left out people with 0.39 and 0.43
+SLOW_SECONDS, SLOW_SHARE = 5.0, 0.25
+
+Exclusions = list[tuple[str, str]]
+
+
+def read_trials(run: Run) -> pd.DataFrame:
+    """A row a face: `onset`, `status`, `response` ("" if none), `response_time` and `kind`."""
+    events = run.events(required=("trial_type", "response"))
+    status = match_labels(events["trial_type"], STATUSES)
+    if not (status >= 0).any():
+        raise UserError(f"{run.events_path} has no row whose trial_type is 'old' or 'new'.")
+    events, status = events[status >= 0], np.array(STATUSES)[status[status >= 0]]
+    typed = events["response"].astype("string").fillna("")
+    responses = typed.str.strip().str.lower().str.replace(r"[\s-]+", "_", regex=True)
+    known = (*RATINGS, *GENDERS)
+    if len(unknown := typed[~responses.isin([*known, ""])]):
+        raise UserError(
+            f"{run.events_path}: '{unknown.iloc[0]}' is not a response of this task. "
+            f"{suggest(unknown.iloc[0], known)}"
+        )
+    times = events.get("response_time", pd.Series(np.nan, events.index))
+    if times.notna().any() and times.dtype.kind not in "fi":
+        raise UserError(f"{run.events_path}: response_time must hold seconds or n/a.")
+    trials = pd.DataFrame(
+        {
+            "onset": events["onset"].to_numpy(float),
+            "status": status,
+            "response": responses.to_numpy(str),
+            "response_time": times.to_numpy(float),
+        }
+    )
+    if trials["response_time"].median() > 60:
+        raise UserError(f"{run.events_path}: response_time must be in seconds, not milliseconds.")
+    return trials.assign(kind=trials["status"] + ":" + trials["response"])
+
+
+def recognition_rates(trials: pd.DataFrame) -> tuple[float, float]:
+    """Accuracy, as the mean of the hit and correct rejection rates, and d′."""
+    rates = []
+    for status in STATUSES:
+        responses = trials["response"][trials["response"].isin(RATINGS) & (trials.status == status)]
+        if responses.empty:
+            return np.nan, np.nan
+        rates.append((responses.isin(RATINGS[:3]).mean(), 0.5 / len(responses)))
+    # A perfect rate would make d′ infinite, so it moves by half a trial.
+    hit, alarm = (ndtri(np.clip(rate, edge, 1 - edge)) for rate, edge in rates)
+    return (rates[0][0] + 1 - rates[1][0]) / 2, hit - alarm
+
+
+def screen(
+    people: dict[str, list[Run]], options: FaceOptions
+) -> tuple[dict[str, list[tuple[Run, pd.DataFrame]]], Exclusions, list[str]]:
+    """Each person's usable runs with their trials, what was left out, and warnings."""
+    expected = {run.name.run for runs in people.values() for run in runs} - {None}
+    kept, exclusions, warnings = {}, [], []
+    for subject, runs in people.items():
+        who, usable = f"sub-{subject}", []
+        for number in sorted(expected - {run.name.run for run in runs}):  # type: ignore[type-var]
+            exclusions.append((f"{who} run {number}", "missing; the other runs are used"))
+        for run in runs:
+            trials = read_trials(run)
+            if (unanswered := (trials["response"] == "").mean()) > options.max_unanswered:
+                exclusions.append((run.name.stem, f"{unanswered:.0%} of trials have no response"))
+            else:
+                usable.append((run, trials))
+        if not usable:
+            exclusions.append((who, "no usable run"))
+            continue
+        everything = pd.concat([trials for _, trials in usable])
+        d_prime = recognition_rates(everything)[1]
+        if options.min_d_prime is not None and d_prime < options.min_d_prime:
+            exclusions.append((who, f"d′ is {d_prime:.2f}, under {options.min_d_prime:g}"))
+            continue
+        if d_prime < POOR_D_PRIME:
+            warnings.append(
+                f"{who} has a d′ of {d_prime:.2f} and is kept. The paper left out people with "
+                f"0.39 and 0.43; --set min_d_prime={POOR_D_PRIME} does the same."
+            )
+        if (slow := (everything["response_time"] > SLOW_SECONDS).mean()) > SLOW_SHARE:
+            exclusions.append((who, f"{slow:.0%} of responses took over {SLOW_SECONDS:g} s"))
+            continue
+        kept[subject] = usable
+    return kept, exclusions, warnings

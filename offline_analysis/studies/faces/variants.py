@@ -1,0 +1,194 @@
+"""Figure S6: other classifiers, other penalties, and fewer voxels."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from offline_analysis.cache import Arrays
+from offline_analysis.studies.faces import figures, group
+from offline_analysis.studies.faces.cohort import Problem, cohort, for_comparisons
+from offline_analysis.studies.faces.settings import COMPARISONS, strength
+from offline_analysis.studies.faces.validation import METHODS, Round, decide, mean_known, rounds
+from offline_analysis.studies.frame import Context
+from voxcore.learning.elastic_net import TrainingSet, lambda_sequence
+from voxcore.learning.metrics import auc
+from voxcore.learning.ridge import gram_matrix
+from voxcore.learning.splits import Splits
+from voxcore.report import new_figure
+
+CLASSIFIERS = ("logistic", "svm", "network")
+HIDDEN_UNITS = 10
+PENALTIES = (0.1, 1, 10, 100, 1000, 10_000, 100_000)
+INNER_FOLDS = 3
+LASSO_STEPS, LASSO_RANGE = 6, 0.1
+VOXEL_COUNTS = tuple(25 * 2**doubling for doubling in range(10))
+
+# Gives the decisions (levels, repeats, n) of one round.
+Variant = Callable[[Round, np.random.Generator], Sequence[np.ndarray]]
+
+
+def _mean_aucs(problem: Problem, variant: Variant, draws: int) -> Arrays:
+    X, rng, result = problem.patterns(), np.random.default_rng([problem.seed, 3]), {}
+    for method in METHODS:
+        each_round = rounds(problem, X, method, draws)
+        scores = [auc(each.labels, np.array(variant(each, rng))) for each in each_round]
+        result[method] = mean_known(np.concatenate(scores, axis=1), axis=1)
+    return result
+
+
+def _classifiers(problem: Problem, C: float, draws: int) -> Arrays:
+    return _mean_aucs(problem, partial(_other_classifiers, C=C), draws)
+
+
+def _other_classifiers(each: Round, rng: np.random.Generator, C: float) -> list[np.ndarray]:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.neural_network import MLPClassifier
+    from sklearn.svm import SVC
+
+    gram, machine, network = gram_matrix(each.X), [], []
+    for train in each.splits.weights > 0:
+        inside, labels = gram[np.ix_(train, train)], each.labels[train]
+        svm = SVC(kernel="precomputed").fit(inside, labels)
+        machine.append(svm.decision_function(gram[:, train]))
+        # Gradients never leave the span of the training patterns, so the network sees them in a
+        # basis of that span: the same model with some hundred inputs, not 23,000.
+        sizes, directions = np.linalg.eigh(inside / (np.trace(inside) / len(inside) or 1))
+        kept = sizes > 1e-6 * sizes[-1]
+        inputs = gram[:, train] @ (directions[:, kept] / np.sqrt(sizes[kept]))
+        inputs /= np.sqrt(np.square(inputs[train]).sum(axis=1).mean())
+        model = MLPClassifier(
+            (HIDDEN_UNITS,), "tanh", solver="lbfgs", alpha=0.01, random_state=rng.integers(2**31)
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # 200 steps is its stopping rule
+            network.append(model.fit(inputs[train], labels).predict_proba(inputs)[:, 1])
+    pooled = [each.splits.held_out(np.array(outputs)) for outputs in (machine, network)]
+    return [decide(gram, each.splits, C), *pooled]
+
+
+def _penalties(problem: Problem, draws: int) -> Arrays:
+    return _mean_aucs(problem, _other_penalties, draws)
+
+
+def _other_penalties(each: Round, rng: np.random.Generator) -> list[np.ndarray]:
+    gram, inner = gram_matrix(each.X), each.inner(rng, INNER_FOLDS)
+    fixed = np.array([decide(gram, each.splits, strength(value)) for value in PENALTIES])
+    tuning = np.array([decide(gram, inner, strength(value)) for value in PENALTIES])
+    ridge = [
+        _best(each.labels, tuning[:, fit], fixed[:, repeat])
+        for fit, repeat in enumerate(each.splits.repeat)
+    ]
+    lasso = [
+        _nested_lasso(each, train, inner.take(inner.repeat == fit))
+        for fit, train in enumerate(each.splits.weights > 0)
+    ]
+    return [*fixed, each.splits.held_out(np.array(ridge)), each.splits.held_out(np.array(lasso))]
+
+
+def _best(labels: np.ndarray, inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    """The row of `outer` whose `inner` decisions (settings, n) score best.
+
+    It is divided by their size, so that folds that chose differently can be pooled.
+    """
+    if np.isnan(scores := auc(labels, inner)).all():
+        return np.full(len(labels), np.nan)
+    best = np.nanargmax(scores)
+    return outer[best] / (mean_known(np.abs(inner[best])) or 1)
+
+
+def _nested_lasso(each: Round, train: np.ndarray, inner: Splits) -> np.ndarray:
+    y, everyone = each.labels.astype(float), np.arange(len(train))
+    outer = TrainingSet(each.X, np.flatnonzero(train), everyone)
+    lambdas = lambda_sequence(outer.strongest_pull(y[train]), 1.0, LASSO_STEPS + 1, LASSO_RANGE)[1:]
+    tuning = np.full((len(lambdas), len(y)), np.nan)
+    for weights, tested in zip(inner.weights, inner.tested, strict=True):
+        training = TrainingSet(each.X, np.flatnonzero(weights), np.flatnonzero(tested))
+        tuning[:, tested] = training.test_odds(y[weights > 0], lambdas, 1.0, 1e-3)
+    return _best(each.labels, tuning, outer.test_odds(y[train], lambdas, 1.0, 1e-3))
+
+
+def _voxel_counts(problem: Problem, counts: tuple[int, ...], C: float, draws: int) -> Arrays:
+    return _mean_aucs(problem, partial(_best_voxels, counts=counts, C=C), draws)
+
+
+def _best_voxels(
+    each: Round, rng: np.random.Generator, counts: tuple[int, ...], C: float
+) -> list[np.ndarray]:
+    splits, voxels = each.splits, np.ascontiguousarray(each.X.T)
+    share = (splits.weights / splits.weights.sum(axis=1, keepdims=True)).astype(np.float32)
+    # With two equal classes, ANOVA's F orders voxels as their correlation with the label does.
+    variance = share @ each.X**2 - (share @ each.X) ** 2
+    signed = (share * (2 * each.labels - 1)).astype(np.float32)
+    explained = (signed @ each.X) ** 2 / np.maximum(variance, 1e-12)
+    decisions = np.empty((len(counts), *splits.weights.shape))
+    for fit, order in enumerate(np.argsort(-explained, axis=1)):
+        gram, own = np.zeros((len(each.X),) * 2), splits.take(slice(fit, fit + 1))
+        for level, (start, stop) in enumerate(zip((0, *counts), counts, strict=False)):
+            gram += gram_matrix(voxels[order[start:stop]].T)
+            decisions[level, fit] = decide(gram, own, C)[splits.repeat[fit]]
+    return [*map(splits.held_out, decisions), decide(gram_matrix(each.X), splits, C)]
+
+
+def _report(
+    context: Context,
+    results: figures.Results,
+    levels: Sequence[str],
+    axis: str,
+    caption: str,
+    apart: int = 0,
+) -> None:
+    rows = []
+    for name, people in results.items():
+        for method in METHODS:
+            means = [
+                group.report_mean(context, "auc", aucs, method, group=name, level=level)
+                for level, aucs in zip(levels, group.stacked(people, method).T, strict=True)
+            ]
+            rows.append((COMPARISONS[name].title, method, *np.round(means, 3)))
+    figure, axes = new_figure(size=(max(4.5, 0.85 * len(levels)), 3.4))
+    figures.draw_means(axes, np.arange(len(levels)), results, joined=apart)
+    axes.set(xticks=range(len(levels)), xticklabels=levels, xlabel=axis, ylabel="AUC")
+    axes.set_xlim(-0.5, len(levels) - 0.5)
+    key = "Mean ± SEM; filled points are unbiased, and open ones the published procedure."
+    context.figure("auc", figure, f"{caption} {key}")
+    context.table("auc", pd.DataFrame(rows, columns=["Comparison", "Method", *levels]), "Mean AUC.")
+    context.methods(
+        f"Classifiers, penalties and voxel counts were compared on {context.options.draws} "
+        "draw(s) of equal classes."
+    )
+
+
+def classifiers(context: Context) -> None:
+    options = context.options
+    results = for_comparisons(
+        context, _classifiers, options.variants[:1], C=options.C, draws=options.draws
+    )
+    caption = (
+        "Figure S6A. Ridge logistic regression, a linear support vector machine (C = 1) and a "
+        f"network with {HIDDEN_UNITS} hidden units."
+    )
+    _report(context, results, CLASSIFIERS, "Classifier", caption, apart=len(CLASSIFIERS))
+
+
+def penalty(context: Context) -> None:
+    options = context.options
+    results = for_comparisons(context, _penalties, options.variants, draws=options.draws)
+    levels = [*(f"{value:g}" for value in PENALTIES), "nested-l2", "nested-l1"]
+    caption = (
+        f"Figure S6B. Fixed penalties, then ridge and lasso penalties chosen by {INNER_FOLDS} "
+        "folds inside each training set."
+    )
+    _report(context, results, levels, "λ", caption, apart=2)
+
+
+def voxel_count(context: Context) -> None:
+    options, total = context.options, int(cohort(context).recipe.mask.sum())
+    counts = tuple(count for count in VOXEL_COUNTS if count < total)
+    results = for_comparisons(
+        context, _voxel_counts, options.variants, counts=counts, C=options.C, draws=options.draws
+    )
+    caption = "Figure S6C. The voxels with the largest F in each training set, then all of them."
+    _report(context, results, [*map(str, counts), str(total)], "Voxels", caption)
