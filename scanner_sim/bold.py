@@ -125,6 +125,9 @@ class Scan:
                 scanner.by_tissue(_GLOBAL),
             ]
         )
+        reach = self._within_reach()
+        self._kept = np.flatnonzero(reach)
+        self._points = np.asfortranarray(np.argwhere(reach)[:, ::-1], np.float32)
 
     def add(self, bursts: Iterable[Burst]) -> None:
         table = self._scanner.brain.table(bursts, self._effect)
@@ -140,9 +143,6 @@ class Scan:
         weights[:, 4] = np.exp(-np.minimum(elapsed / _RELAXATION_S, 9)) * (elapsed < 14)
         weights[:, 5] = framewise_displacement(course.motion)[:, None]
         weights[:, 6] = course.arousal[:, None]
-        reach = self._within_reach()
-        self._kept = np.flatnonzero(reach)
-        self._points = np.asfortranarray(np.argwhere(reach)[:, ::-1], np.float32)
         acquire = self._moved if scanner.native else self._normalised
         flat = (len(scanner.slice_times), -1)
         sizes = scanner.local_size.reshape(flat), scanner.broad_size.reshape(flat)

@@ -17,7 +17,7 @@ from tasks.paradigm import Paradigm
 from tasks.paradigms import get_paradigm
 from tasks.schedule import Options, Phase
 from voxcore import atlas
-from voxcore.bids.names import RunName, person_folder
+from voxcore.bids.names import person_folder
 from voxcore.bids.write import ensure_dataset, sidecar_path, write_json, write_nifti
 from voxcore.errors import UserError
 from voxcore.imaging import framewise_displacement
@@ -129,8 +129,7 @@ def _write_person(person: Participant, out: Path, runs: Sequence[int], t1: bool)
             _write_run(person, out, run)
         for phase in person.plan.phases:
             if not phase.run:
-                name = RunName(person.subject, person.paradigm.task, acquisition=phase.name)
-                _write_events(person, phase, name.path(out, "events.tsv", "beh"))
+                _write_events(person, phase, person.name_of(phase).path(out, "events.tsv", "beh"))
         if t1 and person.space == "native":
             path = person_folder(out, person.subject) / "anat" / f"sub-{person.subject}_T1w.nii.gz"
             tesla = person.paradigm.acquisition.tesla
@@ -178,10 +177,8 @@ def _write_run(person: Participant, out: Path, run: int) -> None:
 
 
 def _write_events(person: Participant, phase: Phase, path: Path) -> None:
-    paradigm = person.paradigm
-    write_records(path, paradigm.column_names, person.rows(phase))
-    about = {"TaskName": paradigm.name, "Phase": phase.name, "Simulated": True, "Completed": True}
-    write_json(sidecar_path(path), about | paradigm.column_sidecar())
+    write_records(path, person.paradigm.column_names, person.rows(phase))
+    write_json(sidecar_path(path), person.events_sidecar(phase))
 
 
 def _write_truth(person: Participant, truth: Path) -> None:

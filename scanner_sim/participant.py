@@ -144,11 +144,15 @@ class Participant:
     def name(self, run: int) -> RunName:
         return RunName(self.subject, self.paradigm.task, run)
 
+    def name_of(self, phase: Phase) -> RunName:
+        task = self.paradigm.task
+        return self.name(phase.run) if phase.run else RunName(self.subject, task + phase.name)
+
     def sidecar(self) -> dict[str, Any]:
         """The BIDS description of this person's runs."""
         acquisition = self.paradigm.acquisition
         common = {
-            "TaskName": self.paradigm.name,
+            "TaskName": self.paradigm.task,
             "RepetitionTime": acquisition.tr,
             "EchoTime": acquisition.echo_time,
             "FlipAngle": acquisition.flip_angle,
@@ -164,6 +168,18 @@ class Participant:
             "StartTime": acquisition.tr / 2,
             "SkullStripped": True,
             "Resolution": f"{self.scanner.grid.voxel_mm[0]:g} mm isotropic",
+        }
+
+    def events_sidecar(self, phase: Phase) -> dict[str, Any]:
+        """The BIDS description of a phase's events."""
+        paradigm = self.paradigm
+        return {
+            "TaskName": self.name_of(phase).task,
+            "Phase": phase.name,
+            "Simulated": True,
+            "Completed": True,
+            **({"UnsteadyVolumes": paradigm.acquisition.unsteady} if phase.run else {}),
+            **paradigm.column_sidecar(),
         }
 
     def _random(self, *purpose: object) -> np.random.Generator:

@@ -1,0 +1,1 @@
+"""Standing in for a scanner: volumes, triggers and buttons, on time or with faults."""

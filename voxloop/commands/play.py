@@ -1,0 +1,145 @@
+"""`voxloop play`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from voxcore.errors import UserError
+
+_Flag = Annotated[bool, Parameter(negative=())]
+
+
+def play(
+    source: str,
+    /,
+    *,
+    to: str | None = None,
+    dicom: Path | None = None,
+    speed: float = 1.0,
+    serial: str | None = None,
+    keyboard: _Flag = False,
+    listen: str | None = None,
+    subject: str | None = None,
+    run: int | None = None,
+    seed: int | None = None,
+    effect: float | None = None,
+    runs: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=100))] = None,
+    trials: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=1000))] = None,
+    resolution: float | None = None,
+    fault: list[str] | None = None,
+    fault_seed: int = 0,
+    t1: bool | None = None,
+    events: bool | None = None,
+    wait: _Flag = False,
+    delay: float | None = None,
+    site: Path | None = None,
+    keys: Path | None = None,
+    timeout: float = 60.0,
+) -> None:
+    """Stand in for the scanner: play a recorded or simulated run.
+
+    Parameters
+    ----------
+    source
+        A run's .nii.gz file, or a STUDY to simulate as it plays.
+    to
+        The service, such as tcp://127.0.0.1:5555. It gets the volumes and the events.
+    dicom
+        Write the volumes to this export folder. --to then gets the events alone.
+    speed
+        How many times faster than the scanner; inf for no waiting.
+    serial
+        Send triggers and buttons on pty (a new one), socket://127.0.0.1:PORT, or a real port.
+    keyboard
+        Send triggers and buttons as keys, to the window that has the focus.
+    listen
+        Close the loop: answer the task that sends its events to this address (its --to).
+    subject
+        The simulated person, 01 by default. They are the same as in `voxloop simulate`.
+    run
+        The simulated run, 1 by default. In closed loop, the task chooses.
+    seed
+        The simulation's seed, 0 by default.
+    effect
+        The size of the planted effect, 1 by default.
+    runs
+        Runs in the simulated design. In closed loop, the task chooses.
+    trials
+        Trials in each simulated run. In closed loop, the task chooses.
+    resolution
+        Simulated voxel size in mm, in place of the paper's.
+    fault
+        KIND, KIND:COUNT or KIND@VOLUME. The kinds are late, lost, repeated, reordered,
+        half-written, missed-trigger, movement and abort.
+    fault_seed
+        Chooses where the faults strike.
+    t1
+        Play the person's T1 first. On by default with --dicom.
+    events
+        Send the run's events to --to. On by default unless triggers go to a task.
+    wait
+        Start when Enter is pressed.
+    delay
+        Seconds to wait before starting.
+    site
+        The site file, for its trigger and button codes and its dummy volumes.
+    keys
+        The folder from `voxloop keys`, for a service on another computer.
+    timeout
+        Seconds to wait for a silent service or task.
+    """
+    from scanner_sim.play import performance, session
+
+    setup = session.Setup(
+        to=to,
+        dicom=dicom,
+        serial=serial,
+        keyboard=keyboard,
+        site=site,
+        keys=keys,
+        speed=speed,
+        faults=tuple(fault or ()),
+        fault_seed=fault_seed,
+        t1=t1,
+        events=events,
+        wait=wait,
+        delay=delay,
+        timeout=timeout,
+    )
+    try:
+        if Path(source).suffix or len(Path(source).parts) > 1:
+            simulation = {"listen": listen, "subject": subject, "run": run, "seed": seed}
+            simulation |= {"effect": effect, "runs": runs, "trials": trials}
+            for name, value in (simulation | {"resolution": resolution}).items():
+                if value is not None:
+                    raise UserError(f"--{name} is for a simulated STUDY, not for a file.")
+            session.play(performance.recorded(Path(source)), setup, _say)
+            return
+
+        from scanner_sim import Participant
+        from tasks.schedule import Options
+
+        person = Participant(
+            source,
+            (subject or "01").removeprefix("sub-"),
+            seed or 0,
+            1.0 if effect is None else effect,
+            resolution=resolution,
+            options=Options(seed=seed or 0, runs=runs, trials=trials),
+        )
+        run = 1 if run is None else run
+        if listen:
+            session.play_closed_loop(person, run, listen, setup, _say)
+        else:
+            session.play(performance.simulated(person, run), setup, _say)
+    except KeyboardInterrupt:
+        sys.exit("voxloop: the scan was stopped.")
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)
+
+
+COMMANDS = [play]
