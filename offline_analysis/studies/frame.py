@@ -18,7 +18,7 @@ from offline_analysis.jobs import Workers
 from offline_analysis.studies.outcome import Outcome
 from voxcore.bids import Run
 from voxcore.errors import UserError
-from voxcore.report import Section
+from voxcore.report import Report, Section
 from voxcore.tables import write_table
 
 Value = TypeVar("Value")
@@ -118,7 +118,10 @@ class Context:
         self, space: Literal["mni", "native"] = "mni", resolution: float = 4
     ) -> dict[str, list[Run]]:
         """Each person's preprocessed runs. Raw data is preprocessed, onto `resolution` mm."""
-        runs = self.once(_prepared, space, resolution)
+        runs, report = self.once(_prepared, space, resolution)
+        self.outcome.methods.extend(report.methods)
+        self.outcome.warnings.extend(report.warnings)
+        self.outcome.exclusions.extend(report.exclusions)
         for run in runs:
             self.outcome.notes.extend(run.notes)
         return _by_subject(runs)
@@ -218,10 +221,13 @@ class Context:
         return self.out / relative
 
 
-def _prepared(context: Context, space: Literal["mni", "native"], resolution: float) -> list[Run]:
+def _prepared(
+    context: Context, space: Literal["mni", "native"], resolution: float
+) -> tuple[list[Run], Report]:
     from offline_analysis.preprocess import prepared_runs
 
-    return prepared_runs(
+    report = Report("Preprocessing")
+    runs = prepared_runs(
         context.bids,
         context.work_dir,
         context.task,
@@ -229,7 +235,9 @@ def _prepared(context: Context, space: Literal["mni", "native"], resolution: flo
         resolution=resolution,
         workers=context.workers,
         subjects=context.subjects,
+        report=report,
     )
+    return runs, report
 
 
 def _by_subject(runs: Sequence[Run]) -> dict[str, list[Run]]:

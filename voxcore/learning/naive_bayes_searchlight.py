@@ -157,7 +157,7 @@ def _survey(
 
 
 @_inlined
-def _log(x: np.float32) -> np.float32:
+def vector_log(x: np.float32) -> np.float32:
     """The logarithm to single precision. Unlike the C library's, it runs in vector lanes."""
     bits = np.float32(x).view(np.int32)
     exponent = np.int32(bits - 0x3F3504F3) >> 23  # leaves a mantissa between √½ and √2
@@ -276,7 +276,7 @@ def _score(data: _Data, fold: _Fold, pooled: bool, points: np.ndarray) -> None:
             for other in range(1, n_classes):
                 own = np.uint64(other) * lanes
                 for lane in range(lanes):
-                    offsets[lane] = _log(weights[own + lane] / weights[lane])
+                    offsets[lane] = vector_log(weights[own + lane] / weights[lane])
                 for test in range(len(tests)):
                     x = powers[chunk, row, tests[test]]
                     farthest = max(farthest, abs(x))
