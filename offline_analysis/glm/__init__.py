@@ -1,11 +1,10 @@
 """First-level general linear models: arrays of (volumes, voxels) in, arrays of voxels out."""
 
-from offline_analysis.glm.design import MOTION, design_matrix, run_design, single_trial_design
+from offline_analysis.glm.design import design_matrix, run_design, single_trial_design
 from offline_analysis.glm.model import Contrast, Fit, Series, combine, fit_glm
 from offline_analysis.glm.runs import fit_run, load_series, residual_smoothness
 
 __all__ = [
-    "MOTION",
     "Contrast",
     "Fit",
     "Series",

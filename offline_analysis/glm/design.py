@@ -10,8 +10,8 @@ import pandas as pd
 
 from voxcore.bids import Run
 from voxcore.errors import UserError, suggest
+from voxcore.imaging.motion import MOTION_COLUMNS
 
-MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 _EARLIEST = 24.0  # before the first volume; nilearn models nothing earlier
 
 Columns = dict[str, np.ndarray]
@@ -79,7 +79,7 @@ def run_design(
     table = run.confounds()
     table = pd.DataFrame(index=range(run.n_volumes)) if table is None else table
     if confounds is None:
-        confounds = [name for name in MOTION if name in table]
+        confounds = [name for name in MOTION_COLUMNS if name in table]
     for name in confounds:
         if name not in table:
             raise UserError(f"{run.name.stem} has no confound '{name}'. {suggest(name, table)}")
