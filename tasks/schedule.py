@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tasks.screens import Screen
+from tasks.screens import Screen, message
 from voxcore.errors import UserError, suggest
 
 Item = TypeVar("Item")
@@ -118,6 +118,7 @@ class Phase:
     self_paced: bool = False
     pauses: Mapping[int, Screen] = field(default_factory=dict)
     practice: bool = False
+    closing: Screen | None = None  # stays up afterwards, in place of `rest`
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,8 @@ class Plan:
 
     def run(self, number: int) -> Phase:
         """A scanner run, counting from 1."""
+        if not self.runs:
+            raise UserError(f"there are no runs yet. {' '.join(self.notes)}")
         if not 1 <= number <= len(self.runs):
             raise UserError(f"there is no run {number}: this design has 1 to {len(self.runs)}.")
         return self.runs[number - 1]
@@ -163,6 +166,7 @@ def in_sequence(trials: Iterable[Trial], start: float = 0.0) -> tuple[Trial, ...
 
 def unscanned(name: str, trials: Iterable[Trial], rest: Screen, **settings: Any) -> Phase:
     """A phase that needs no scanner and moves at the participant's pace."""
+    settings.setdefault("closing", message("Please wait for the experimenter.", rest.background))
     return Phase(name, in_sequence(trials, start=1.0), rest, self_paced=True, **settings)
 
 

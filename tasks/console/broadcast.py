@@ -9,7 +9,7 @@ from tasks.schedule import Row
 from voxcore.bids.names import RunName
 from voxcore.wire import Event, Message, Sender, TaskEnd, TaskStart, Trigger
 
-_BACKLOG = 5
+_BACKLOG = 10
 
 
 class Broadcast:
@@ -22,6 +22,7 @@ class Broadcast:
         self._senders, self._name, self._sidecar = senders, name, dict(sidecar)
         self._stream = uuid.uuid4().hex
         self._last_volume = -1
+        self._behind: set[str] = set()
 
     def start(self, age: float) -> None:
         """Time zero was `age` real seconds ago."""
@@ -48,6 +49,12 @@ class Broadcast:
             + (f"NOT ANSWERING ({sender.pending} queued)" if sender.pending > _BACKLOG else "ok")
             for sender in self._senders
         )
+
+    def newly_behind(self) -> set[str]:
+        """The listeners that have fallen behind for the first time in this take."""
+        behind = {one.address for one in self._senders if one.pending > _BACKLOG} - self._behind
+        self._behind |= behind
+        return behind
 
     def _send(self, message: Message) -> None:
         for sender in self._senders:

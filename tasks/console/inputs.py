@@ -35,9 +35,10 @@ class Signal:
 
 
 class InputSource(Protocol):
-    """Anything that sends triggers or buttons. `problem` says why it is not working just now."""
+    """Anything that sends triggers or buttons."""
 
-    problem: str | None
+    problem: str | None  # why it is not working just now
+    unknown: str | None  # the latest code that has no role
 
     def poll(self) -> list[Signal]:
         """Whatever has come since the last call, each exactly once, without waiting."""
@@ -50,6 +51,7 @@ class SerialInput:
 
     def __init__(self, name: str, port: Port, clock: Clock) -> None:
         self.problem: str | None = None
+        self.unknown: str | None = None
         self._name, self._port, self._clock = name, port, clock
         self._signals: deque[Signal] = deque()
         self._held = 0
@@ -98,3 +100,5 @@ class SerialInput:
         for code in map(byte_name, values):
             if roles := self._port.roles.get(code):
                 self._signals.append(Signal(now, code, roles))
+            else:
+                self.unknown = code

@@ -14,6 +14,7 @@ class KeyboardInput:
     """Every key that has a role, however briefly it is down and whichever window has the focus."""
 
     problem: str | None = None
+    unknown: str | None = None
 
     def __init__(self, port: Port, clock: Clock) -> None:
         if not keyboard.havePTB:
@@ -51,6 +52,8 @@ class KeyboardInput:
             if roles := self._roles.get(code := key_name(key.name)):
                 pressed = now - (their_now - key.tDown) * self._clock.speed
                 signals.append(Signal(pressed if earliest <= pressed <= now else now, code, roles))
+            else:
+                self.unknown = code
         return signals
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -16,6 +17,7 @@ from voxcore.errors import UserError
 
 _OVERSAMPLING = 3  # Pillow does not smooth the edges of shapes
 _LINE_SPACING = 1.35
+_TALLEST_TEXT = 0.6  # of the screen; a longer text is set smaller
 # A line may break at a space or between Chinese characters, but not before their punctuation.
 _WORDS = re.compile(r"“?[\u4e00-\u9fff][，。？！：；、”]*\s*|[^\s\u4e00-\u9fff]+\s*|\s+")
 _font = lru_cache(maxsize=32)(ImageFont.truetype)
@@ -114,6 +116,8 @@ class Painter:
         font = _font(font_for(text.text, self._settings.font), size)
         lines = _wrap(text.text, font, text.width * self._unit)
         width, pitch = math.ceil(max(map(font.getlength, lines))) + 4, size * _LINE_SPACING
+        if pitch * len(lines) > _TALLEST_TEXT * self._unit and size > 4:
+            return self._text(replace(text, size=text.size * 0.9))
         mask = Image.new("L", (width, math.ceil(pitch * len(lines))))
         for place, line in enumerate(lines):
             middle = (width / 2, (place + 0.5) * pitch)

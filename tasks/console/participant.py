@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,22 @@ class Participant:
             if take.sidecar["Completed"] and (self.rehearsal or not take.sidecar["Rehearsal"])
         }
 
+    def trials_seen(self, phase: Phase) -> int:
+        """How far the participant got in earlier takes of a phase."""
+        takes = [take for take in self.takes() if take.sidecar["Phase"] == phase.name]
+        real = [take for take in takes if self.rehearsal or not take.sidecar["Rehearsal"]]
+        return max((int(take.rows()[-1]["trial"]) for take in real), default=0)
+
     def plan(self) -> Plan:
         """The schedule, with whatever the questionnaire has shown so far."""
         questionnaire = self.completed().get("questionnaire")
         path = self.answers_file or (questionnaire.path if questionnaire else None)
-        answers = read_answers(path) if path else None
+        if path is None:
+            return self._plan_before_answers
+        answers = read_answers(path)
         plan = self.paradigm.plan(self.subject, self.options, answers)
         asked = {trial.facts.get("question_id") for trial in plan.phases[0].trials}
-        if answers is not None and not asked & set(answers):
+        if not asked & set(answers):
             raise UserError(f"no question_id in {path} is one of this participant's questions.")
         return plan
 
@@ -63,16 +72,22 @@ class Participant:
             if phase.name not in done and (phase.run or place > reached)
         ]
 
+    @cached_property
+    def _plan_before_answers(self) -> Plan:
+        return self.paradigm.plan(self.subject, self.options)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal on two computers exactly when they would give this participant one schedule."""
-        plan = self.paradigm.plan(self.subject, self.options)
+        plan, options = self._plan_before_answers, self.options
         facts = [trial.facts for phase in plan.phases for trial in phase.trials]
-        return hashlib.sha256(json.dumps([self.options.seed, facts]).encode()).hexdigest()[:8]
+        pending = [] if plan.runs else [options.runs, options.trials, options.repeats]
+        return hashlib.sha256(json.dumps([options.seed, facts, pending]).encode()).hexdigest()[:8]
 
     def refuse_another_design(self) -> None:
         """A design that changed between phases would call studied faces new."""
         takes = self.takes()
-        if takes and takes[0].sidecar["Schedule"] != self.fingerprint():
+        if takes and takes[0].sidecar["Schedule"] != self.fingerprint:
             before, now = takes[0].sidecar["Design"], self.options.model_dump(mode="json")
             changes = [
                 f"{name} was {before.get(name) or 'not set'} and is now {value or 'not set'}"

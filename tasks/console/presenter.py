@@ -117,7 +117,7 @@ class Presenter:
         if not self._triggered:
             self.scanner.start_by_hand(rig.clock.now())
             return
-        rig.wait_for((), timeout=0.001 * rig.clock.speed)  # whatever is queued is stale
+        rig.poll()  # whatever is queued is stale
         self._stale = list(rig.pulses)
         self._early = [Signal(time, rig.wiring.trigger_keys[0], (TRIGGER,)) for time in self._stale]
         del self._early[: rig.pulses_logged]
@@ -133,15 +133,16 @@ class Presenter:
         """Start the run, from an earlier pulse if the scanner got going before the task did."""
         rig, scanner = self.rig, self.scanner
         train = scanner.train_before(signal.time, self._stale)
+        elapsed = signal.time - min(train, default=signal.time) - scanner.dummies * scanner.tr
+        still_going = self._refused_train and signal.time - self._stale[-1] < 2.5 * scanner.tr
+        if still_going or (train and elapsed > self.phase.trials[0].onset - _START_MARGIN):
+            if not self._refused_train:
+                rig.view.fault("The scanner is already running. Stop it and start it again.")
+            self._refused_train = True
+            self._stale.append(signal.time)
+            self._early.append(signal)
+            return
         if train:
-            elapsed = signal.time - train[0] - scanner.dummies * scanner.tr
-            if elapsed > self.phase.trials[0].onset - _START_MARGIN:
-                if not self._refused_train:
-                    rig.view.fault("The scanner is already running. Stop it and start it again.")
-                self._refused_train = True
-                self._stale.append(signal.time)
-                self._early.append(signal)
-                return
             doubt = train[0] - rig.listening_since < scanner.tr
             rig.view.fault(
                 f"The scanner started {len(train)} pulses before the task was ready. Time zero "
@@ -192,6 +193,8 @@ class Presenter:
         self.broadcast.pulses(pulses[changed:])
         self.status.volume = max(0, (self.scanner.volume or 0) + 1)
         self.status.service = self.broadcast.health()
+        for address in self.broadcast.newly_behind():
+            self.rig.view.warn(f"{address} is not answering. The task goes on, and keeps trying.")
 
     def _log_presses(self) -> None:
         if self._early:

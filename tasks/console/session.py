@@ -58,7 +58,9 @@ class Session:
                     phase for phase in self.participant.unfinished() if self.prompt or phase.run
                 ]
                 name = next((one.name for one in due if one.name not in skipped | finished), None)
-                if name is None and not (self.prompt and last and chosen is None):
+                # On a laptop the window stays up, or the participant would see the operator's view.
+                lingers = last is not None and (chosen is None or not plan.phase(last).run)
+                if name is None and not (self.prompt and lingers):
                     break
                 order = self._ask(plan.phase(name) if name else None, last) if self.prompt else GO
                 name = last if order == REDO else name
@@ -90,6 +92,7 @@ class Session:
                 read_page(rig, page)
         except Aborted:
             view.status = None
+            rig.show(phase.rest)
             return False
         ensure_dataset(self.participant.root, self.paradigm.title, simulated=self._simulated)
         sidecar = self._sidecar(phase)
@@ -106,6 +109,7 @@ class Session:
         try:
             presenter.run()
             completed = True
+            rig.show(phase.closing or phase.rest)
         except Aborted:
             rig.show(phase.rest)
         finally:
@@ -139,7 +143,7 @@ class Session:
         view, person, plan = self.rig.view, self.participant, self.participant.plan()
         traits = "".join(f", {name} {value}" for name, value in plan.traits.items())
         view.say(f"{self.paradigm.title}. sub-{person.subject}{traits}.", "bold")
-        view.say(f"Schedule {person.fingerprint()}: the same on every computer with this design.")
+        view.say(f"Schedule {person.fingerprint}: the same on every computer with this design.")
         used = {role for one in plan.phases for trial in one.trials for role in trial.choices}
         keys = [f"{role} = {key}" for role, key in self.rig.wiring.buttons.items() if role in used]
         view.say(f"Buttons and their keys: {', '.join(keys)}.")
@@ -173,8 +177,16 @@ class Session:
             + ".",
             "bold",
         )
-        if phase.name in self.participant.completed():
-            view.warn(f"{phase.name} is done already. This will be a new take; both are kept.")
+        if seen := self.participant.trials_seen(phase):
+            view.warn(
+                f"The participant has seen {seen} of these trials before. Both takes are kept."
+            )
+        first = self.participant.plan().phases[0]
+        if not (first.run or first.practice or first.name in self.participant.completed()):
+            view.warn(
+                f"There is no finished {first.name} in this folder. If it was done on another "
+                f"computer, that one must have shown schedule {self.participant.fingerprint}."
+            )
         if any(trial.facts.get("truth_source") == "bank" for trial in phase.trials):
             view.warn(
                 "The questionnaire does not cover this run, so the bank's answers will label it. "
@@ -183,7 +195,8 @@ class Session:
 
     def _ask(self, phase: Phase | None, last: str | None) -> str | None:
         if phase:
-            self.rig.show(phase.rest)
+            if last is None:
+                self.rig.show(phase.rest)
             self._announce(phase)
         keys = (
             {GO: f"Enter starts {phase.name}", SKIP: "Tab skips it"}
@@ -232,10 +245,11 @@ class Session:
             "Study": self.paradigm.name,
             "Phase": phase.name,
             "Sequence": len(person.takes()) + 1,
+            "TrialsSeenBefore": person.trials_seen(phase),
             "Simulated": self._simulated,
             "Rehearsal": self._simulated or self._placeholders or by_hand,
             "PlaceholderFaces": self._placeholders,
-            "Schedule": person.fingerprint(),
+            "Schedule": person.fingerprint,
             "Design": person.options.model_dump(mode="json"),
             "Counterbalancing": dict(person.plan().traits),
             "Site": rig.site.model_dump(mode="json"),

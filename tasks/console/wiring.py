@@ -1,10 +1,11 @@
 """Which key or byte, on which port, is the trigger and which is each button."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tasks.console.site import DeviceSettings, Site
-from tasks.schedule import FINGERS, LEFT, RIGHT, SPACE
+from tasks.schedule import FINGERS, LEFT, RIGHT, SPACE, Phase
 from voxcore.errors import UserError, suggest
 
 KEYBOARD = "keyboard"
@@ -65,8 +66,9 @@ class Wiring:
             return "manual"
         return f"{' or '.join(self.trigger_keys)} on {self.trigger_port}"
 
-    def require(self, roles: set[str], study: str) -> None:
+    def require(self, phases: Iterable[Phase], study: str) -> None:
         """Refuse a task that needs a button which the site lacks."""
+        roles = {role for phase in phases for trial in phase.trials for role in trial.choices}
         if lacking := sorted(roles - {SPACE} - set(self.buttons)):
             raise UserError(
                 f"{study} needs button {' and '.join(lacking)}, which this site lacks. "

@@ -209,7 +209,8 @@ class _TrialMaker:
         delays = [8.0] * count if self.slow else _two_four_or_six(count, dice)
         gaps = [11.7] * count if self.slow else _two_four_or_six(count, dice)
         by_condition = sorted(
-            dice.shuffled(showings), key=lambda showing: (showing.truth, showing.intention)
+            dice.shuffled(showings),
+            key=lambda one: (one.question.answer or one.truth, one.intention),
         )
         sides = cycle(dice.shuffled((LEFT, RIGHT)) if self.slow else (self.yes_button,))
         mapped = dice.shuffled(zip(by_condition, sides, strict=False))
@@ -300,14 +301,25 @@ class _TrialMaker:
             }
             trials.append(Trial(steps, facts, _choices(self.yes_button), "question", math.inf))
         first_page = self._page("questionnaire", legend)
-        return unscanned("questionnaire", trials, fixation(), instructions=(first_page,))
+        return self._unscanned("questionnaire", trials, (first_page,))
 
     def training(self, questions: Sequence[Question], dice: Dice) -> Phase:
         """The task with feedback, on questions that are never used in the scanner."""
         intentions = cycle(("honest", "honest", "dishonest", "dishonest"))
         showings = [_Showing(one, next(intentions), str(one.answer)) for one in questions]
         trials = self.trials(showings, dice, fold=None, feedback=True)
-        return unscanned("training", trials, fixation(), instructions=self.pages(), practice=True)
+        return self._unscanned("training", trials, self.pages())
+
+    def _unscanned(self, name: str, trials: Sequence[Trial], pages: tuple[Screen, ...]) -> Phase:
+        closing = message(self.words["please_wait"])
+        return unscanned(
+            name,
+            trials,
+            fixation(),
+            instructions=pages,
+            closing=closing,
+            practice=name == "training",
+        )
 
 
 PARADIGMS = [Honesty(slow=False), Honesty(slow=True)]

@@ -64,11 +64,11 @@ def _tunnels(guarded: frozenset[int], y: float = 0.0) -> list[Shape]:
 
 @cache
 def _choice_screen(left_answer: str, chosen: str | None = None) -> Screen:
-    shapes: list[Shape] = [Text("Carry this suitcase?", y=0.27, size=0.06), *_suitcases(1, 0.03)]
+    shapes: list[Shape] = [Text("Carry the selected suitcase?", y=0.12, size=0.06)]
     for x, answer in zip((-0.22, 0.22), _answers(left_answer), strict=True):
         fill, ink = ("#f2d16b", "black") if answer == chosen else (None, "white")
-        shapes.append(Box(x, -0.23, 0.28, 0.13, fill=fill, outline="white", radius=0.02))
-        shapes.append(Text("Yes" if answer == "carry" else "No", x, -0.23, 0.06, ink))
+        shapes.append(Box(x, -0.1, 0.28, 0.13, fill=fill, outline="white", radius=0.02))
+        shapes.append(Text("Yes" if answer == "carry" else "No", x, -0.1, 0.06, ink))
     return Screen(tuple(shapes))
 
 

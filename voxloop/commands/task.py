@@ -144,7 +144,7 @@ def task(
     if site is None and trigger is None and not any(one.run for one in phases):
         trigger = "manual"  # on a laptop, 5 is the fifth button
     wiring = wire(settings, trigger)
-    wiring.require({role for one in phases for t in one.trials for role in t.choices}, study)
+    wiring.require(phases, study)
     addresses = list(dict.fromkeys(filter(None, [settings.service.address, *(to or ())])))
     with open_rig(
         settings,

@@ -1,0 +1,63 @@
+"""`voxloop check`"""
+
+from pathlib import Path
+from typing import Literal
+
+from voxcore.errors import UserError
+
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+
+
+def check(
+    *,
+    site: Path | None = None,
+    study: str | None = None,
+    out: Path = Path(),
+    trigger: str | None = None,
+    wait: float = 20.0,
+    skip: list[Literal["disk", "service", "fonts", "trigger", "buttons"]] | None = None,
+) -> None:
+    """Test the console before the participant goes in, and measure the TR.
+
+    It tries the disk, the service, fonts, the display, the trigger and each button.
+
+    Parameters
+    ----------
+    site
+        The site file: screen, devices, dummy volumes, service.
+    study
+        Also load all of this study's faces or questions, and see that it has buttons enough.
+    out
+        The folder that the task will write to.
+    trigger
+        key:5, serial:PORT or manual, in place of the site file's.
+    wait
+        Seconds to wait for each pulse and each button.
+    skip
+        Parts to leave out.
+    """
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from tasks.console.check import run_checks
+    from tasks.console.site import read_site
+    from tasks.console.wiring import wire
+    from tasks.paradigms import get_paradigm
+
+    settings = read_site(site)
+    paradigm = get_paradigm(study) if study else None
+    findings = run_checks(settings, wire(settings, trigger), out, paradigm, wait, skip or ())
+    table, console = Table(box=None, show_header=False), Console()
+    for found in findings:
+        table.add_row(found.part, Text(found.verdict, _STYLES[found.verdict]), Text(found.detail))
+    if not console.is_terminal:
+        console.width = 1000  # one line a finding in a log
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    if failed := [found.part for found in findings if found.verdict == "failed"]:
+        raise UserError(f"not ready to scan: {', '.join(failed)} failed.")
+
+
+COMMANDS = [check]
