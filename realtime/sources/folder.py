@@ -13,7 +13,7 @@ from realtime.sources.base import Notices, ScanMessage, log
 from realtime.sources.blanks import Blanks
 from realtime.sources.formats import read_file
 from realtime.sources.formats.parrec import partners
-from realtime.sources.ledger import Ledger, default_state
+from realtime.sources.ledger import Ledger
 from realtime.sources.runs import Runs
 from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Incomplete, Refused, Slab, Unwanted
@@ -28,10 +28,12 @@ _JOIN = 120.0  # seconds after the start within which a run may turn out to be u
 _JOIN_MISSES = 300  # files of other series in a row that end the search for its beginning
 _GIVE_UP = 10.0  # seconds without a change, after which a file is reported and tried less often
 
+_State = tuple[Signature | None, ...]  # of a file, and of its partner if it has one
+
 
 @dataclass
 class _Unread:
-    state: tuple[Signature | None, ...]  # of the file and its partner, when last tried
+    state: _State  # when last tried
     changed: float
     complete: float
     retry: float = 0.0
@@ -43,12 +45,18 @@ def _existing(folder: Path) -> str:
     return str(folder.resolve())
 
 
-def _state(
-    path: str, look: Callable[[str], Signature | None] = signature
-) -> tuple[Signature | None, ...]:
+def _state(path: str, look: Callable[[str], Signature | None] = signature) -> _State:
     if path[-4:].lower() != ".par":
         return (look(path),)
     return look(path), next(filter(None, map(look, map(str, partners(Path(path))))), None)
+
+
+def _half_overwritten(state: _State, before: _State) -> bool:
+    """Whether a later run has replaced one file of a PAR/REC pair, and not yet the other."""
+    gaps = sorted(
+        abs(new[1] - old[1]) for new, old in zip(state, before, strict=False) if new and old
+    )
+    return len(gaps) == 2 and gaps[0] == 0 and gaps[1] > 5e9
 
 
 def _report(notices: Notices, reason: Unwanted | Refused) -> None:
@@ -79,15 +87,16 @@ class FolderSource:
         since = time.time() if since is None else since
         root = _existing(folder)
         self._settings = settings or ExportSettings()
-        self._ledger = Ledger(state or default_state(), root)
+        self._ledger = Ledger(root, state)
         self._watcher = Watcher(root)
         self._notices = Notices()
         self._blanks = Blanks()
         self._unread: dict[str, _Unread] = {}  # queued, or to be tried again
         self._queue: deque[str] = deque()
-        self._pairs: dict[str, tuple[Signature | None, ...]] = {}  # PAR/REC, as last read
+        self._pairs: dict[str, _State] = {}  # PAR/REC, as last read
         self._was_reachable = True
-        self._old = self._sort_out(self._watcher.present(), since)
+        alive, self._skew = self._ledger.last_beat()
+        self._old = self._sort_out(self._watcher.present(), since, alive)
         self._started = self._busy = time.monotonic()
         self._runs = Runs(self._ledger, self._settings, self._started)
 
@@ -115,16 +124,20 @@ class FolderSource:
     def close(self) -> None:
         self._ledger.close()
 
-    def _sort_out(self, present: dict[str, Signature], since: float) -> list[tuple[str, Signature]]:
+    def _sort_out(
+        self, present: dict[str, Signature], since: float, alive: float | None
+    ) -> list[tuple[str, Signature]]:
         """Queue the files that are still to be sent. Returns the others, oldest first."""
-        finished, alive, now = self._ledger.finished_files(), self._ledger.last_alive(), time.time()
+        finished, now = self._ledger.finished_files(), time.time()
         resuming = alive is not None and now - alive < _RESUME
         # After a longer stop, only the rest of an interrupted run is of interest.
         interrupted = alive if alive is not None and self._ledger.open_keys() else math.inf
         old, old_ids = [], set()
         for path, status in sorted(present.items(), key=lambda item: (item[1][1], item[0])):
             file_id, written = self._ledger.file_id(path, status), status[1] / 1e9
-            is_new = resuming or since <= written <= now or abs(written - interrupted) < _RESUME
+            just_now = since <= written <= now
+            written += 0 if just_now else self._skew
+            is_new = resuming or just_now or abs(written - interrupted) < _RESUME
             if is_new and file_id not in finished:
                 self._enqueue(path, age=now - written)
             else:
@@ -133,7 +146,7 @@ class FolderSource:
                 if len(state := _state(path, present.get)) > 1:
                     self._pairs[path] = state
         self._ledger.mark_files(finished=old_ids - finished, unfinished=finished - old_ids)
-        self._ledger.beat()
+        self._ledger.beat(self._skew)
         if old:
             log.info("%d earlier files are left alone; `voxloop convert` reads those.", len(old))
         return old
@@ -157,6 +170,7 @@ class FolderSource:
         changes = self._watcher.changes()
         for path in sorted(changes, key=lambda path: changes[path][1]):
             self._enqueue(path)
+            self._skew = time.time() - changes[path][1] / 1e9
         if self._watcher.reachable != self._was_reachable:
             self._was_reachable = self._watcher.reachable
             if self._was_reachable:
@@ -167,7 +181,7 @@ class FolderSource:
             self._runs.postpone(now)
         elif not self._queue:
             self._runs.tick(now)
-            self._ledger.beat()
+            self._ledger.beat(self._skew)
         if self._old and now - self._started > _JOIN:
             self._old = []
 
@@ -179,10 +193,9 @@ class FolderSource:
         if state != file.state:
             file.state, file.changed, file.complete = state, now, now
         unchanged = now - file.changed
-        before = self._pairs.get(path, ())
         try:
-            if state != before and set(state) & set(before) and unchanged < _GIVE_UP:
-                raise Incomplete  # the next run has overwritten one file of a pair so far
+            if unchanged < _GIVE_UP and _half_overwritten(state, self._pairs.get(path, ())):
+                raise Incomplete
             slabs = read_file(Path(path), self._settings)
             if _state(path) != state or not self._blanks.admit(slabs, unchanged):
                 raise Incomplete
@@ -245,14 +258,16 @@ class FolderSource:
                 misses += 1
         self._ledger.mark_files(unfinished=[self._ledger.file_id(*file) for file in earlier])
         for candidate, status in reversed(earlier):
-            self._enqueue(candidate, age=time.time() - status[1] / 1e9)
+            self._enqueue(candidate, age=(written[1] - status[1]) / 1e9)
 
 
 def read_export(folder: Path, settings: ExportSettings | None = None) -> Iterator[ScanMessage]:
     """The messages for all that is in a finished export."""
-    settings = settings or ExportSettings()
-    files = Watcher(root := _existing(folder)).present()
-    ledger, blanks, notices = Ledger(None, root), Blanks(), Notices()
+    return _read_all(Watcher(_existing(folder)).present(), settings or ExportSettings())
+
+
+def _read_all(files: dict[str, Signature], settings: ExportSettings) -> Iterator[ScanMessage]:
+    ledger, blanks, notices = Ledger(None), Blanks(), Notices()
     runs = Runs(ledger, settings, now=0)
     for path in sorted(files):
         try:

@@ -21,7 +21,7 @@ VERSION = 1
 _TABLES = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
-    CREATE TABLE IF NOT EXISTS alive (id INTEGER PRIMARY KEY, time REAL);
+    CREATE TABLE IF NOT EXISTS alive (id INTEGER PRIMARY KEY, time REAL, skew REAL);
     CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS runs (key TEXT PRIMARY KEY, record TEXT, ended INTEGER);
     CREATE TABLE IF NOT EXISTS volumes (
@@ -61,20 +61,21 @@ def _secret(state: Path) -> bytes:
 
 
 class Ledger:
-    """The notes on one source, kept in the folder `state`; with None, in memory only."""
+    """The notes on one source, kept in the folder `state`; with no source, in memory only."""
 
-    def __init__(self, state: Path | None, source: str) -> None:
-        self._secret = secrets.token_bytes(32) if state is None else _secret(state)
+    def __init__(self, source: str | None, state: Path | None = None) -> None:
+        state = state or default_state()
+        self._secret = _secret(state)
         self._notices = Notices()
-        self._beat = 0.0
-        path = ":memory:" if state is None else state / f"{self.pseudonym(source)}-v{VERSION}.db"
+        self._beat = self._skew = 0.0
+        path = ":memory:" if source is None else state / f"{self.pseudonym(source)}-v{VERSION}.db"
         try:
             self._database = sqlite3.connect(path, timeout=0.2, check_same_thread=False)
             self._database.executescript(_TABLES)
         except sqlite3.Error as error:
             raise UserError(
                 f"Can't use the feeder's notes in {path}: {error}. "
-                "Stop any other feeder of the same source, free some disk space, or delete the file."
+                "Stop any other feeder of this source, free some disk space, or delete the file."
             ) from None
 
     def _digest(self, text: str, size: int) -> bytes:
@@ -105,14 +106,14 @@ class Ledger:
             return self._database.execute(query, values).fetchall()
         return []
 
-    def last_alive(self) -> float | None:
-        return next((when for (when,) in self._read("SELECT time FROM alive")), None)
+    def last_beat(self) -> tuple[float | None, float]:
+        return next(iter(self._read("SELECT time, skew FROM alive")), (None, 0.0))
 
-    def beat(self) -> None:
-        """Note that the source is being watched."""
-        if abs(time.time() - self._beat) > 10:
-            self._beat = time.time()
-            self._write(("REPLACE INTO alive VALUES (0, ?)", [(self._beat,)]))
+    def beat(self, skew: float) -> None:
+        """Note that the folder is watched, and how far the clock of its files is behind ours."""
+        if abs(time.time() - self._beat) > 10 or abs(skew - self._skew) > 1:
+            self._beat, self._skew = time.time(), skew
+            self._write(("REPLACE INTO alive VALUES (0, ?, ?)", [(self._beat, skew)]))
 
     def finished_files(self) -> set[int]:
         return {file for (file,) in self._read("SELECT id FROM files")}

@@ -9,7 +9,7 @@ import numpy as np
 import zmq
 
 from realtime.sources.base import Notices, ScanMessage, log
-from realtime.sources.ledger import Ledger, default_state
+from realtime.sources.ledger import Ledger
 from realtime.sources.runs import Runs
 from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Incomplete, Refused, Scan, Slab
@@ -31,7 +31,7 @@ class PynealSource:
         host, _ = split_address(address)
         self._settings = settings or ExportSettings()
         self._notices = Notices()
-        self._socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         self._socket.maxmsgsize, self._socket.linger = MAX_VOXEL_BYTES, 200
         try:
             self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
@@ -45,7 +45,7 @@ class PynealSource:
             log.warning(
                 "Pyneal's link is not encrypted: anyone who reaches %s can use it.", address
             )
-        self._ledger = Ledger(state or default_state(), self.address)
+        self._ledger = Ledger(self.address, state)
         self._runs = Runs(self._ledger, self._settings, time.monotonic())
         self._replies: dict[int, bytes] = {}  # by id of the message that must be stored first
         # The sender never repeats itself, so one that was left waiting by a kill must be freed.
@@ -104,8 +104,8 @@ class PynealSource:
         reply = f"received volIdx {slab.number}".encode()
         if volumes := [message for message in messages if isinstance(message, Volume)]:
             self._replies[id(volumes[-1])] = reply
-        else:
-            self._answer(b"refused: see the log of voxloop")
+        else:  # a repeat, or of no use, which the log explains
+            self._answer(reply)
         return messages
 
 

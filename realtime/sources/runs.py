@@ -34,6 +34,7 @@ class _Run:
     stacks: dict[int, Stack] = field(default_factory=dict)
     waiting: dict[int, Stacked] = field(default_factory=dict)  # until the run is opened
     sent: dict[int, int] = field(default_factory=dict)  # checksums by volume number
+    posted: set[int] = field(default_factory=set)  # those of them sent since the last restart
     last: int = 0  # the highest number sent
     written: float = 0.0
 
@@ -151,7 +152,7 @@ class Runs:
             return
         if scan.key_is_reused and self._begins_anew(run, number, volume):
             self._end(run, now)
-            run.record, run.sent, run.last, run.written = None, {}, 0, 0.0
+            run.record, run.sent, run.posted, run.last, run.written = None, {}, set(), 0, 0.0
         if run.record is not None:
             self._send(run, run.record, number, volume, now)
             return
@@ -199,10 +200,10 @@ class Runs:
             times = self._settings.times_of(volume.voxels.shape[2], scan.tr)
         try:
             series = Series(
-                affine=volume.affine,
+                affine=volume.affine.tolist(),
                 tr=scan.tr,
-                slice_times=times,
-                echo_times=volume.echo_times if all(volume.echo_times) else None,
+                slice_times=None if times is None else times.tolist(),
+                echo_times=tuple(volume.echo_times) if all(volume.echo_times) else None,
                 volumes=scan.volumes,
                 person=self._person(scan),
                 sidecar=scan.sidecar,
@@ -249,13 +250,16 @@ class Runs:
         except ValidationError as error:
             self._refuse(run, record.title, error)
             return
-        if run.ended:
-            run.ended = False
-            self._ledger.open_run(run.key, record)
         checksum = _checksum(volume)
         if run.sent.setdefault(number, checksum) != checksum:
             text = f"{record.title}: two different volumes bear one number, and the first is kept."
             self._notices.say(logging.ERROR, text, run.key)
+        if number in run.posted:
+            return
+        if run.ended:
+            run.ended = False
+            self._ledger.open_run(run.key, record)
+        run.posted.add(number)
         run.last, run.written = max(run.last, number), max(run.written, _written(volume))
         self._ledger.add_volume(record.stream, number, run.sent[number], _written(volume))
         self._post(message, volume)
@@ -268,7 +272,10 @@ class Runs:
         stream = self._ledger.pseudonym(f"{scan.key}|{_checksum(volume)}")
         try:
             message = Anatomy(
-                stream=stream, affine=volume.affine, voxels=volume.voxels, person=self._person(scan)
+                stream=stream,
+                affine=volume.affine.tolist(),
+                voxels=volume.voxels,
+                person=self._person(scan),
             )
         except ValidationError as error:
             self._refuse(run, scan.title, error)

@@ -49,13 +49,18 @@ class ScannerOptions:
         return ExportSettings.load(**asdict(self))
 
 
+def show_remarks() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("realtime").setLevel(logging.INFO)
+
+
 def feed(
     folder: Path | None = None,
     *,
     to: str,
     keys: Path | None = None,
     pyneal: str | None = None,
-    scanner: ScannerOptions = ScannerOptions(),  # noqa: B008 (frozen)
+    scanner: ScannerOptions = ScannerOptions(),
 ) -> None:
     """Watch a scanner's export folder, and send each new volume to `voxloop serve`.
 
@@ -74,8 +79,7 @@ def feed(
     from realtime import feeder
     from realtime.sources import FolderSource, PynealSource, VolumeSource
 
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("realtime").setLevel(logging.INFO)
+    show_remarks()
     source: VolumeSource
     if folder is not None and pyneal is None:
         source = FolderSource(folder, scanner.settings(), since=launched)
