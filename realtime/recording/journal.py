@@ -103,10 +103,17 @@ class Notes(dict[str, Any]):
     def __init__(self, path: Path) -> None:
         super().__init__(json.loads(path.read_bytes()) if path.exists() else {})
         self._path = path
+        self._saved = dict(self)
         if self.setdefault("version", FORMAT_VERSION) != FORMAT_VERSION:
             raise UserError(f"{path} was written by a later voxloop. Upgrade, or record elsewhere.")
 
     def keep(self, **values: Any) -> None:
+        """Save these now. Plain assignment leaves the saving to the next `keep` or `sync`."""
         with atomic_file(self._path, sync=True) as file:
             file.write(json.dumps(self | values).encode())
         self.update(values)
+        self._saved = dict(self)
+
+    def sync(self) -> None:
+        if self != self._saved:
+            self.keep()

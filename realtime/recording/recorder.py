@@ -8,7 +8,7 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from realtime.recording.journal import Frames, Journal, Notes
+from realtime.recording.journal import Frames, Notes
 from realtime.recording.matching import best_pair, volumes_missed
 from realtime.recording.people import People, remove_empty_folders
 from realtime.recording.scan import Scan
@@ -45,7 +45,7 @@ class Recorder:
         self.scans: dict[str, Scan] = {}
         self._free_tasks: dict[str, TaskLog] = {}
         self._people = People(root, self.state, subject, session)
-        self._unsynced: set[Journal] = set()
+        self._unsynced: set[Scan | TaskLog] = set()
         self._recover()
 
     def record(
@@ -64,13 +64,13 @@ class Recorder:
             if self._is_sealed_repeat(message):
                 return None
             scan = self._scan(message.stream)
-            self._unsynced.add(scan.journal)
+            self._unsynced.add(scan)
             scan.add(message, frames, now)
         else:
             task, scan = self._task(message.stream, create=isinstance(message, TaskStart))
-            self._unsynced.add(task.journal)
+            self._unsynced.add(task)
             if task.start is None:
-                task.notes.keep(unread_for=unread_for)
+                task.notes["unread_for"] = unread_for
             task.add(message, frames, now)
             if scan is not None:
                 scan.heard_at = now
@@ -81,8 +81,9 @@ class Recorder:
         return scan
 
     def sync(self) -> None:
-        for journal in self._unsynced:
-            journal.sync()
+        for stream in self._unsynced:
+            stream.journal.sync()
+            stream.notes.sync()
         self._unsynced.clear()
 
     def is_written(self, scan: Scan) -> bool:
@@ -143,7 +144,7 @@ class Recorder:
             self._scan(journal.parent.name.removeprefix("scan-"))
         journals = sorted(self.state.glob("task-*/journal"), key=lambda path: path.stat().st_mtime)
         for journal in journals[-_FREE_TASKS:]:
-            if "scan" not in Notes(journal.with_name("notes.json")):
+            if not self._paired_scan(journal.parent):
                 self._task(journal.parent.name.removeprefix("task-"), create=True)
         while self._match():
             pass
@@ -169,14 +170,19 @@ class Recorder:
             folder = self.state / f"task-{stream}"
             if not (create or folder.exists()):
                 raise WireError(f"Task {stream} is unknown: send its task_start first.")
-            paired = Notes(folder / "notes.json").get("scan")
-            if paired and (task := self._scan(paired).task) and task.stream == stream:
+            if (paired := self._paired_scan(folder)) and (task := self._scan(paired).task):
                 return task, self.scans[paired]
             if len(self._free_tasks) >= _FREE_TASKS:
                 self.sync()
                 self._free_tasks.pop(next(iter(self._free_tasks))).journal.close()
             self._free_tasks[stream] = TaskLog(folder)
         return self._free_tasks[stream], None
+
+    def _paired_scan(self, task_folder: Path) -> str | None:
+        """The scan's own note is what counts: a crash may have come between the two."""
+        scan = Notes(task_folder / "notes.json").get("scan")
+        task = scan and Notes(self.state / f"scan-{scan}" / "notes.json").get("task")
+        return scan if task_folder.name == f"task-{task}" else None
 
     def _is_sealed_repeat(self, message: Volume | RunEnd) -> bool:
         if message.stream in self.scans:
@@ -193,8 +199,9 @@ class Recorder:
         if not self._free_tasks or (pair := best_pair(self.scans.values(), started)) is None:
             return None
         scan, task = pair
-        scan.notes.keep(task=task.stream, task_began_at_volume=volumes_missed(scan, task))
-        task.notes.keep(scan=scan.stream)
+        scan.notes.update(task=task.stream, task_began_at_volume=volumes_missed(scan, task))
+        task.notes["scan"] = scan.stream
+        self._unsynced |= {scan, task}
         if scan.task is not None:
             self.sync()
             scan.task.journal.close()
@@ -215,7 +222,8 @@ class Recorder:
             if old is not None:
                 remove_empty_folders(self.root, old.path(self.root, "").parent)
         self._people.introduce(scan.series.person, name)
-        scan.notes.keep(wanted=asdict(wanted))
+        scan.notes["wanted"] = asdict(wanted)
+        self._unsynced.add(scan)
 
     def _is_taken(self, scan: Scan, name: RunName) -> bool:
         if name == scan.name:

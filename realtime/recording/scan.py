@@ -134,8 +134,9 @@ class Scan:
     def rename(self, name: RunName) -> None:
         """Record it under another name. The journal still holds all that the old files did."""
         old = [self.root / file for file in self.notes.get("files", [])]
-        self.notes.keep(name=asdict(name), files=[], images=None, written=None)
+        self.notes.update(name=asdict(name), files=[], images=None, written=None)
         for path in old:
+            self.notes.sync()
             path.unlink(missing_ok=True)
 
     def own(self, path: Path) -> Path | None:

@@ -1,0 +1,69 @@
+"""Live results for your own script. It needs only the base install, and never blocks a frame."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import zmq
+
+from voxcore.errors import UserError
+from voxcore.wire import ping
+from voxcore.wire.security import connect
+
+
+class Feedback:
+    """Subscribes to the service that listens at `address`.
+
+    Results are the dictionaries in docs/formats.md. After `poll`, `volume` and `trial` hold the
+    latest of each kind in the current run, or None.
+    """
+
+    def __init__(self, address: str, keys: Path | str | None = None, timeout: float = 5.0) -> None:
+        keys = None if keys is None else Path(keys)
+        if (greeting := ping(address, keys, timeout)) is None:
+            raise UserError(f"Nothing answers at {address}. Start `voxloop serve` first.")
+        self.volume: dict[str, Any] | None = None
+        self.trial: dict[str, Any] | None = None
+        self._stream: str | None = None
+        self._seen: set[tuple] = set()
+        self._socket = zmq.Context.instance().socket(zmq.SUB)
+        self._socket.subscribe(b"")
+        with self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as handshakes:
+            connect(self._socket, f"{address.rpartition(':')[0]}:{greeting['results_port']}", keys)
+            handshakes.poll(round(1000 * timeout))
+            self._socket.disable_monitor()
+        ping(address, keys, timeout)  # by the end of a round trip, the subscription has arrived
+
+    def poll(self, timeout: float = 0.0) -> list[dict[str, Any]]:
+        """The results since the last call, waiting up to `timeout` seconds if there are none."""
+        results: list[dict[str, Any]] = []
+        deadline = time.monotonic() + timeout
+        while self._socket.poll(
+            0 if results else max(0, round(1000 * (deadline - time.monotonic())))
+        ):
+            result = json.loads(self._socket.recv_multipart()[1])
+            if self._is_new(result):
+                results.append(result)
+        return results
+
+    def _is_new(self, result: dict[str, Any]) -> bool:
+        """A service that restarts publishes the run again from its beginning."""
+        kind = result["kind"]
+        if kind in ("run", "volume", "trial") and result["stream"] != self._stream:
+            self._stream, self._seen, self.volume, self.trial = result["stream"], set(), None, None
+        if kind in ("volume", "trial"):
+            if (key := (kind, result["number" if kind == "trial" else "volume"])) in self._seen:
+                return False
+            self._seen.add(key)
+            setattr(self, kind, result)
+        return True
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

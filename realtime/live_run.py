@@ -1,0 +1,247 @@
+"""One pass through a scan, in order of acquisition, publishing as it goes.
+
+Its results depend on the volumes, the events and the model, never on when they came. So a
+restart, or a straggler, is met by beginning a new pass over the journal.
+"""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from realtime.evidence import Evidence
+from realtime.models import Assignment
+from realtime.recording import Scan
+from realtime.regions import Masks, RegionMeans, region_columns
+from realtime.results import Publisher
+from realtime.run_tables import RunTables
+from voxcore.errors import UserError
+from voxcore.imaging.motion import MOTION_COLUMNS
+from voxcore.live.pipeline import Pipeline, Quality, Timing, combine_echoes
+from voxcore.live.space import Space
+from voxcore.live.trials import Trial, TrialCutter, item_of, label_of
+
+_QUALITY_POINTS = 4000  # enough for tSNR and DVARS when there is no model
+
+
+@dataclass
+class Progress:
+    """What outlasts a pass: when volumes were received, and what subscribers have been told."""
+
+    received: dict[int, float] = field(default_factory=dict)  # by `time.perf_counter`
+    volumes: int = 0
+    trials: set[int] = field(default_factory=set)
+
+
+class LiveRun:
+    def __init__(
+        self,
+        scan: Scan,
+        assignment: Assignment,
+        progress: Progress,
+        publisher: Publisher,
+        regions: Masks,
+    ) -> None:
+        self.scan, self.assignment, self.progress = scan, assignment, progress
+        self.name, self.task = scan.name, scan.task
+        self.next = 0  # the volume it is waiting for
+        self.pipeline: Pipeline | None = None
+        self._publisher = publisher
+        self._masks = regions
+        self._cutter: TrialCutter | None = None
+        self._changes_seen = 0
+        self._gap_since: float | None = None
+        self._skipped: list[int] = []
+        model = assignment.model
+        self.classes = model.preset.classes if model else ()
+        repeated = bool(model and model.preset.item_column)
+        self.tables = RunTables(scan, self.classes, region_columns(regions), repeated)
+        self._evidence = Evidence(self.classes)
+        if repeated and self.name is not None:
+            self._evidence.recall(scan.root, self.name)
+        if model is not None and assignment.space is not None:
+            self._cutter = TrialCutter(
+                self._begin(assignment.space), model.preset, model.background
+            )
+
+    @property
+    def stale(self) -> bool:
+        """Whether something came too late for this pass to use."""
+        self._take_events()
+        return any(map(self.scan.has, self._skipped)) or bool(self._cutter and self._cutter.stale)
+
+    def advance(self, final: bool = False) -> None:
+        """Process all that is ready; with `final`, wait for nothing more."""
+        scan = self.scan
+        self._take_events()
+        known_until = math.inf
+        if self.task is not None and not final:
+            known_until = (
+                self.task.known_until + scan.notes["task_began_at_volume"] * scan.series.tr
+            )
+        self._decode(known_until)
+        while self.next < (scan.length if final else scan.highest + 1):
+            if not (scan.has(self.next) or final or self._waited_enough()):
+                return
+            if scan.has(self.next):
+                self._gap_since = None
+            row = self._process(self.next)
+            self._decode(known_until)
+            self._publish_volume(row)
+            self.next += 1
+        if final:
+            self._decode(known_until, final=True)
+            for number, row in self.tables.trials.items():
+                row.update(self._labels(number))
+
+    def _waited_enough(self) -> bool:
+        """A volume that a later one has overtaken gets one more TR to turn up."""
+        if self.next < self.progress.volumes:  # an earlier pass has waited already
+            return True
+        self._gap_since = self._gap_since or time.monotonic()
+        speed = self.task.speed if self.task else 1
+        return time.monotonic() - self._gap_since > max(self.scan.series.tr / speed, 0.5)
+
+    def _begin(self, space: Space) -> Pipeline:
+        series = self.scan.series
+        timing = Timing(series.tr, series.slice_times, series.echo_times)
+        strict = self.assignment.model is not None
+        self.pipeline = Pipeline(space, np.array(series.affine), timing, strict)
+        self._regions = RegionMeans(self._masks, space)
+        return self.pipeline
+
+    def _begin_without_model(self, voxels: np.ndarray) -> None:
+        series = self.scan.series
+        try:
+            whole = Space.native(combine_echoes(voxels, series.echo_times), np.array(series.affine))
+        except UserError:  # no head in this volume: try the next
+            return
+        sparse = np.arange(len(whole.points)) % math.ceil(len(whole.points) / _QUALITY_POINTS) == 0
+        grid = whole.grid.keeping(sparse)
+        pipeline = self._begin(Space(grid, whole.reference, whole.affine, grid.coordinates))
+        for _ in range(self.next):
+            pipeline.add(None)
+
+    def _take_events(self) -> None:
+        if self._cutter is not None and self.task is not None:
+            for number in self.task.changes[self._changes_seen :]:
+                self._cutter.add_event(number, self.scan.event(number))
+            self._changes_seen = len(self.task.changes)
+
+    def _process(self, index: int) -> dict[str, Any]:
+        voxels = self.scan.voxels(index)
+        if voxels is None:
+            self._skipped.append(index)
+        elif self.pipeline is None:
+            self._begin_without_model(voxels)
+        if self.pipeline is None:
+            return {"volume": index, "status": "lost" if voxels is None else "unread"}
+        quality = self._cutter.add_volume(voxels) if self._cutter else self.pipeline.add(voxels)
+        row: dict[str, Any] = {
+            "volume": index,
+            "status": "lost" if voxels is None else _status(quality),
+            "similarity": quality.similarity,
+        }
+        if quality.usable:
+            row |= zip(MOTION_COLUMNS, quality.motion.tolist(), strict=True)
+            row["framewise_displacement"], row["dvars"] = quality.displacement, quality.dvars
+            row["tsnr"] = self.pipeline.history.tsnr()
+            row |= self._regions.measure(self.pipeline)
+            if (model := self.assignment.model) is not None:
+                row |= self._by_class(model.classifier.probabilities(self.pipeline.history.latest))
+        return row
+
+    def _publish_volume(self, row: dict[str, Any]) -> None:
+        index = row["volume"]
+        received = self.progress.received.pop(index, None)
+        row["latency_ms"] = (
+            self.tables.earlier_latency(index)
+            if received is None
+            else round(1000 * (time.perf_counter() - received), 3)
+        )
+        if index >= self.progress.volumes:
+            self.progress.volumes = index + 1
+            self._publisher.publish("volume", stream=self.scan.stream, **row)
+            self._sound_alarms(row)
+        self.tables.add_volume(row)
+
+    def _sound_alarms(self, row: dict[str, Any]) -> None:
+        index, status, moved = row["volume"], row["status"], row.get("framewise_displacement")
+        if status == "lost":
+            self._alarm("lost_volume", f"Volume {index} has not come. Decoding goes on without it.")
+        elif status == "misaligned":
+            self._alarm(
+                "misaligned",
+                f"Volume {index} can't be brought into line with the model's reference, so it is "
+                "recorded, not decoded. Check the participant, the model and the slice position.",
+            )
+        elif status == "spoilt":
+            self._alarm(
+                "motion", f"Motion or a spike at volume {index}: the head moved {moved:.1f} mm."
+            )
+
+    def _alarm(self, code: str, text: str) -> None:
+        self._publisher.alarm(code, text, self.scan.stream)
+
+    def _decode(self, known_until: float, final: bool = False) -> None:
+        for trial in self._cutter.due(known_until, final) if self._cutter else ():
+            row = self._answer(trial)
+            if trial.number not in self.progress.trials:
+                if isinstance(row, str):
+                    onset = self.scan.event(trial.number)["onset"]
+                    self._alarm(
+                        "trial_skipped", f"The trial at {onset:.1f} s is not decoded: {row}."
+                    )
+                else:
+                    self.progress.trials.add(trial.number)
+                    self._publisher.publish(
+                        "trial", stream=self.scan.stream, number=trial.number, **row
+                    )
+            if not isinstance(row, str):
+                self.tables.add_trial(trial.number, row)
+
+    def _answer(self, trial: Trial) -> dict[str, Any] | str:
+        """A trial's row of `decoded.tsv`, or why it has none."""
+        model = self.assignment.model
+        assert model is not None
+        item = item_of(self.scan.event(trial.number), model.preset)
+        if trial.pattern is None:
+            return "its volumes are lost or unusable"
+        if (classifier := model.classifier_for(item)) is None:
+            return "every model has seen its question"
+        probabilities = classifier.probabilities(trial.pattern)
+        row = {
+            **self._labels(trial.number),
+            "prediction": self.classes[probabilities.argmax()],
+            "probability": float(probabilities.max()),
+            "decided": int(probabilities.max() >= classifier.threshold and not trial.spoilt),
+            "spoilt": int(trial.spoilt),
+            "volume": trial.last_volume,
+            **self._by_class(probabilities),
+        }
+        if item:
+            if not trial.spoilt:
+                self._evidence.add(item, probabilities)
+            total = self._evidence.probabilities(item)
+            row["item"], row["repeats"] = item, self._evidence.repeats[item]
+            if row["repeats"]:
+                row["accumulated_prediction"] = self.classes[total.argmax()]
+                row["accumulated_probability"] = float(total.max())
+        return row
+
+    def _labels(self, number: int) -> dict[str, Any]:
+        assert self.assignment.model is not None
+        event = self.scan.event(number)
+        label = label_of(event, self.assignment.model.preset)
+        row = {column: event.get(column) for column in ("onset", "duration", "trial_type")}
+        return row | {"truth": self.classes[label] if label >= 0 else None}
+
+    def _by_class(self, probabilities: np.ndarray) -> dict[str, float]:
+        pairs = zip(self.classes, probabilities.tolist(), strict=True)
+        return {f"probability_{name}": value for name, value in pairs}
+
+
+def _status(quality: Quality) -> str:
+    return "misaligned" if not quality.usable else "spoilt" if quality.spoilt else "ok"

@@ -1,0 +1,60 @@
+"""Publishing results to whoever listens. No listener can make the service wait."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from voxcore.errors import UserError
+from voxcore.wire.messages import VERSION
+from voxcore.wire.security import Listener, split_address
+
+log = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+Outlet = Callable[[Result, bytes], None]  # given each result, and the same as JSON
+
+_BACKLOG = 10_000  # results held for a slow subscriber, which then misses some
+_ALARM_PAUSE = 10.0  # s before the same alarm sounds again
+
+
+class Publisher:
+    """A PUB socket at `address`, or else on the port after `beside` or any free one."""
+
+    def __init__(self, listener: Listener, beside: str, address: str | None = None) -> None:
+        self.outlets: list[Outlet] = []
+        self._sounded: dict[tuple[str, str | None], float] = {}
+        self._socket = listener.context.socket(zmq.PUB)
+        self._socket.sndhwm = _BACKLOG
+        self._socket.maxmsgsize = 4096  # subscribers send nothing but topics
+        host, port = beside.rpartition(":")[0], split_address(beside)[1]
+        try:
+            self.address = listener.bind(self._socket, address or f"{host}:{(port + 1) % 65536}")
+        except UserError:
+            if address is not None:
+                raise
+            self.address = listener.bind(self._socket, f"{host}:0")
+
+    def publish(self, kind: str, **fields: Any) -> None:
+        result = {"version": VERSION, "kind": kind, **_without_nan(fields)}
+        encoded = json.dumps(result).encode()
+        self._socket.send_multipart([kind.encode(), encoded])
+        for outlet in self.outlets:
+            try:
+                outlet(result, encoded)
+            except OSError as error:
+                log.debug("An outlet dropped a result: %s", error)
+
+    def alarm(self, code: str, text: str, stream: str | None = None) -> None:
+        now = time.monotonic()
+        if now - self._sounded.get((code, stream), -math.inf) > _ALARM_PAUSE:
+            self._sounded[code, stream] = now
+            self.publish("alarm", code=code, text=text, stream=stream, time=time.time())
+
+
+def _without_nan(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: None if value != value else value for key, value in fields.items()}

@@ -1,0 +1,150 @@
+"""The live service: write each message down, decode, publish, sync, acknowledge."""
+
+import gc
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from threadpoolctl import threadpool_limits
+
+from realtime.background import Background
+from realtime.learning import Learner
+from realtime.models import GroupModel, ModelSource, NoModel, PersonalModel
+from realtime.monitor import Monitor
+from realtime.recording import Recorder
+from realtime.regions import Masks
+from realtime.results import Publisher
+from realtime.run_report import write_run_report
+from realtime.warm_up import warm_up
+from voxcore.live.model import Model
+from voxcore.wire import Delivery, Receiver, Volume, WireError
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.05  # s
+_LOW_DISK = 2e9  # bytes: a long run at high resolution, twice over
+
+
+class Service:
+    """Listens at `listen` and records into `out`, decoding with a model or a learner."""
+
+    def __init__(
+        self,
+        out: Path,
+        listen: str,
+        model: Model | Learner | None = None,
+        *,
+        keys: Path | None = None,
+        publish: str | None = None,
+        regions: Masks | None = None,
+        subject: str | None = None,
+        session: str | None = None,
+    ) -> None:
+        self.after_step: list[Callable[[Monitor], None]] = []  # for work that can wait
+        with ExitStack() as stack:
+            self.receiver = stack.enter_context(Receiver(listen, keys))
+            self.publisher = Publisher(self.receiver.listener, self.receiver.address, publish)
+            self._background = Background()
+            stack.callback(self._background.close)
+            self.recorder = stack.enter_context(Recorder(out, subject, session))
+            models = self._model_source(model)
+            self.monitor = Monitor(
+                self.recorder, models, self.publisher, regions or {}, self._report
+            )
+            stack.callback(self.monitor.finish_all)
+            warm_up(model.space if isinstance(model, Model) else None, isinstance(model, Learner))
+            self._resources = stack.pop_all()
+        self.receiver.on_refusal = lambda text: self.publisher.alarm("refused", text)
+        self.receiver.greeting = {
+            "results_port": int(self.publisher.address.rpartition(":")[2]),
+            "participant": model.participant if isinstance(model, Model) else None,
+        }
+        self._emptied_at = self._ticked_at = time.monotonic()
+        self._disk_checked_at = 0.0
+
+    def run(self, stop: threading.Event) -> None:
+        """Serve until `stop` is set."""
+        gc.freeze()  # a full collection over the imported libraries would take tens of ms
+        with threadpool_limits(1):  # waking other threads costs more than these products do
+            while not stop.is_set():
+                self.step()
+
+    def step(self) -> None:
+        """Deal with one message, if one comes soon, and with whatever has fallen due."""
+        if (delivery := self.receiver.receive(0)) is None:
+            self._emptied_at = time.monotonic()
+            delivery = self.receiver.receive(_TICK)
+        if delivery is not None:
+            self._handle(delivery)
+        if time.monotonic() - self._ticked_at >= _TICK:
+            self._ticked_at = time.monotonic()
+            try:
+                self.monitor.tick()
+                self._check_disk()
+            except OSError as error:
+                self._disk_alarm(error)
+            for chore in self.after_step:
+                chore(self.monitor)
+
+    def close(self) -> None:
+        """Finish every run's files."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _handle(self, delivery: Delivery) -> None:
+        message = delivery.message
+        try:
+            scan = self.recorder.record(
+                message, delivery.frames, time.monotonic() - self._emptied_at
+            )
+            if scan is not None:
+                if isinstance(message, Volume):
+                    self.monitor.received(scan, message.index, delivery.received)
+                self.monitor.update(scan)
+            self.recorder.sync()
+        except WireError as error:
+            self.receiver.refuse(delivery, str(error))
+        except OSError as error:
+            self._disk_alarm(error)  # left unacknowledged, it will be sent again
+        except Exception as error:
+            log.debug("A message could not be recorded", exc_info=True)
+            self.receiver.refuse(delivery, f"It could not be recorded ({error!r}).")
+        else:
+            self.receiver.acknowledge(delivery)
+
+    def _disk_alarm(self, error: OSError) -> None:
+        self.publisher.alarm(
+            "disk",
+            f"Can't write to {self.recorder.root}: {error.strerror or error}. Free some disk "
+            "space now. Senders hold their volumes until then.",
+        )
+
+    def _check_disk(self) -> None:
+        if time.monotonic() - self._disk_checked_at > 60:
+            self._disk_checked_at = time.monotonic()
+            if (free := shutil.disk_usage(self.recorder.root).free) < _LOW_DISK:
+                text = f"Only {free / 1e9:.1f} GB of disk is free for {self.recorder.root}."
+                self.publisher.alarm("low_disk", text)
+
+    def _model_source(self, model: Model | Learner | None) -> ModelSource:
+        if not isinstance(model, Model):
+            return model or NoModel()
+        return GroupModel(model, self._background) if model.space is None else PersonalModel(model)
+
+    def _report(self, path: Path) -> None:
+        def complain(job: Future) -> None:
+            if (error := job.exception()) is not None:
+                log.warning("%s could not be written: %s", path.name, error)
+
+        self._background.submit(write_run_report, path).add_done_callback(complain)
