@@ -64,6 +64,9 @@ def write_cohort(
     numbers = list(only_runs or range(1, len(first.plan.runs) + 1))
     _check_room(out, len(labels) * _bytes_needed(first, numbers))
     ensure_dataset(out, paradigm.title, simulated=True, derivative=space == "mni")
+    if space == "mni":  # as in fMRIPrep's output: BIDS has no place for these tables yet
+        with (out / ".bidsignore").open("a", encoding="utf-8") as ignored:
+            ignored.write("*_timeseries.tsv\n")
     settings = {"Study": paradigm.name, "Seed": seed, "Effect": effect, "Space": space}
     write_json(
         out / TRUTH / "truth.json",

@@ -145,8 +145,9 @@ class Participant:
         return RunName(self.subject, self.paradigm.task, run)
 
     def name_of(self, phase: Phase) -> RunName:
-        task = self.paradigm.task
-        return self.name(phase.run) if phase.run else RunName(self.subject, task + phase.name)
+        if phase.run:
+            return self.name(phase.run)
+        return RunName(self.subject, self.paradigm.task, acquisition=phase.name)
 
     def sidecar(self) -> dict[str, Any]:
         """The BIDS description of this person's runs."""
@@ -174,7 +175,7 @@ class Participant:
         """The BIDS description of a phase's events."""
         paradigm = self.paradigm
         return {
-            "TaskName": self.name_of(phase).task,
+            "TaskName": paradigm.task,
             "Phase": phase.name,
             "Simulated": True,
             "Completed": True,

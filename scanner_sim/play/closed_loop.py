@@ -51,8 +51,10 @@ class ClosedLoop:
         self._scan = cache(partial(Scan, person.scanner, effect=person.effect))
         self._scan(likely.run or 0, likely.volumes)
 
-    def run(self, requests: Sequence[str], fault_seed: int, patience: float) -> Performance:
-        """Scan until the run ends, once the task has taken the triggers."""
+    def run(
+        self, requests: Sequence[str], fault_seed: int, patience: float, heard: bool
+    ) -> Performance:
+        """Scan one run. `heard` says that the task is known to be listening for pulses."""
         missed = Faults.draw(requests, self._likely.volumes, fault_seed)["missed-trigger"]
         start = self._start_task(missed, patience)
         phase = self._phase(start)
@@ -63,7 +65,7 @@ class ClosedLoop:
         self._task_late = self._tr * next(n for n in itertools.count() if n not in missed)
         # Pulses that came before the task could hear them are taken to be dummy volumes.
         unheard = self._task_zero - self._timeline.zero - self._task_late / self._timeline.speed
-        if unheard > _LAG_S:
+        if not heard and unheard > _LAG_S:
             pulses = round(unheard * self._timeline.speed / self._tr)
             self._timeline.zero += pulses * self._tr / self._timeline.speed
             self._next_pulse -= pulses

@@ -15,7 +15,7 @@ from scanner_sim.play.faults import Faults
 from scanner_sim.play.outlets import DicomOutlet, Outlet, WireOutlet, drain
 from scanner_sim.play.performance import Performance, series_of
 from scanner_sim.play.player import Box, Player
-from scanner_sim.play.ports import Keyboard, open_serial
+from scanner_sim.play.ports import Keyboard, TcpPort, open_serial
 from scanner_sim.play.timeline import Timeline
 from tasks.console.site import read_site
 from tasks.console.wiring import wire
@@ -112,7 +112,8 @@ def play_closed_loop(
         player = _assemble(stack, setup, before, False, say)
         loop = ClosedLoop(person, likely, player, receiver, say)
         _await_start(player, setup, say, f" --to {receiver.address}")
-        played = loop.run(setup.faults, setup.fault_seed, setup.timeout)
+        heard = setup.wait or isinstance(player.box and player.box.port, TcpPort)
+        played = loop.run(setup.faults, setup.fault_seed, setup.timeout, heard)
     say(_summary(player, played))
 
 
