@@ -43,14 +43,16 @@ _SOURCES = {
         Site((32, -4, -36), 8, -0.7),
     ),
 }
-_FAMILIARITY = {"hc_new": -0.35, "lc_new": 0.0, "lc_old": 0.7, "hc_old": 1.7, "r_old": 2.0}
+_FAMILIARITY = {"hc_new": -0.05, "lc_new": 0.0, "lc_old": 0.5, "hc_old": 1.0, "r_old": 1.2}
 # For each source: the response to any face, its spread between trials, and one unit of effect.
+# The spread limits accuracy more than scanner noise does, so that, as in the paper, comparisons
+# with few trials and single regions come close to the whole brain with many trials.
 _SIZES = {
     "faces": (0.6, 0.12, 0.0),
-    "familiarity": (0.15, 0.09, 0.135),
-    "recollection": (0.03, 0.09, 0.21),
-    "history": (0.0, 0.08, 0.14),
-    "priming": (0.0, 0.08, 0.10),
+    "familiarity": (0.15, 0.32, 0.55),
+    "recollection": (0.03, 0.22, 0.45),
+    "history": (0.0, 0.22, 0.33),
+    "priming": (0.0, 0.2, 0.18),
 }
 
 
