@@ -89,6 +89,12 @@ def test_any_shape_and_any_spacing_of_penalties(n, p, alpha, count, seed):
     assert violation(X, y, path, alpha).max() < 1e-2
 
 
+def test_two_samples_make_every_voxel_a_duplicate():
+    X = np.random.default_rng(0).standard_normal((2, 20_000))
+    for alpha in (0.1, 0.5, 0.9):
+        assert violation(X, np.arange(2), elastic_net_path(X, [0, 1], alpha), alpha).max() < 0.05
+
+
 def test_screening_loses_no_voxel_at_full_size():
     X, y = brain_like()
     for alpha in (0.05, 0.5, 0.95, 1):

@@ -21,6 +21,7 @@ from voxcore.learning.elastic_net_rows import (
 from voxcore.learning.elastic_net_screen import new_screen, rescreen
 
 _MAX_STEPS = 200
+_FLOOR = 0.05  # thousands of identical voxels add up their rounding to as much, in log odds
 _BOLD_STEPS = 4  # overshooting a kink reveals the next active set, so early steps are not cut back
 _FEW = 4  # with under this many active voxels a sample, each one that changes alters the Hessian
 
@@ -42,6 +43,12 @@ def _move(miss: np.ndarray, sign: np.ndarray, start: np.ndarray, change: np.ndar
     shrink_positive, shrink_negative = min(negative / positive, 1.0), min(positive / negative, 1.0)
     for i in range(len(miss)):
         miss[i] *= shrink_positive if sign[i] > 0 else shrink_negative
+
+
+@kernel
+def _is_rounding(change: np.ndarray, miss: np.ndarray) -> bool:
+    """Whether a step was lost in the rounding of single precision."""
+    return np.abs(change).max() < 3e-6 * miss.max()
 
 
 @kernel
@@ -122,7 +129,8 @@ def dual_path(
 
     for step in range(len(lambdas)):
         lam = lambdas[step]
-        bar, ridge = n * lam * l1_ratio, n * lam * (1 - l1_ratio)
+        # The margin keeps rounding from admitting a voxel at the very first λ.
+        bar, ridge = 1.000001 * n * lam * l1_ratio, n * lam * (1 - l1_ratio)
         if step >= 2 and starts[step] > starts[step - 1]:
             # u/λ is what the active voxels pin down, so it is the smoothest thing to extrapolate.
             reach = np.log(lambdas[step - 1] / lam) / np.log(lambdas[step - 2] / lambdas[step - 1])
@@ -130,15 +138,14 @@ def dual_path(
                 origin[i] = miss[i]
                 change[i] = lam * (latest[i] + min(reach, 2.0) * (latest[i] - earlier[i])) - miss[i]
             _move(miss, sign, origin, change)
-        last_error, slope, converged = np.inf, 0.0, False
+        last_error, slope, converged, stalled = np.inf, 0.0, False, False
 
         for attempt in range(_MAX_STEPS):
             for i in range(n):
                 residual[i] = sign[i] * miss[i]
             if attempt == 0:
                 rescreen(rows, screen, residual, bar, scratch)
-            # The margin keeps rounding from admitting a voxel at the very first λ.
-            n_active = select(rows, shortlist, counts[-1], residual, bar * 1.000001, active, values)
+            n_active = select(rows, shortlist, counts[-1], residual, bar, active, values)
             shrink, per_ridge = np.float32(bar), np.float32(1 / ridge)
             for k in range(n_active):
                 values[k] = (values[k] - np.copysign(shrink, values[k])) * per_ridge
@@ -158,7 +165,7 @@ def dual_path(
                 counted = weight[i] if abs(mismatch[i]) < 1 else total_weight
                 error += counted * mismatch[i] ** 2
             error = np.sqrt(error / total_weight)
-            if error < tol:
+            if error < tol or (error < _FLOOR and stalled):
                 if attempt == 0 or not rescreen(rows, screen, residual, bar, scratch):
                     converged = True
                     break
@@ -207,6 +214,7 @@ def dual_path(
                 origin[i] = miss[i]
                 change[i] = -ridge * sign[i] * (newton[i] - balance[i] * drift / slack)
                 slope += mismatch[i] * sign[i] * change[i]
+            stalled = attempt >= 8 and _is_rounding(change, miss)
             _move(miss, sign, origin, change)
 
         if not converged:

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-import nibabel as nib
 import numpy as np
 
 from offline_analysis import glm
 from offline_analysis.cache import Arrays, Cache, fingerprint
 from offline_analysis.studies.frame import Context
+from offline_analysis.studies.masks import common_mask
 from offline_analysis.studies.suitcase.models import MODELS, model_events
 from offline_analysis.studies.suitcase.trials import read_trials
-from voxcore import atlas
 from voxcore.bids import Run
-from voxcore.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -24,26 +22,6 @@ class Betas:
     maps: dict[str, dict[str, Arrays]]
     mask: np.ndarray
     affine: np.ndarray
-
-
-def common_mask(runs: Sequence[Run]) -> np.ndarray:
-    """The voxels inside every run's brain mask; the template's stands in where there is none."""
-    first = runs[0]
-    for run in runs:
-        if run.shape[:3] != first.shape[:3] or not np.allclose(run.affine, first.affine, atol=0.01):
-            raise UserError(
-                f"{run.path.name} and {first.path.name} are on different grids, so their voxels "
-                "can't be compared. Preprocess everyone at the same resolution."
-            )
-    mask = np.ones(first.shape[:3], bool)
-    for path in {run.mask_path for run in runs}:
-        if path is None:
-            mask &= atlas.brain_mask(first.shape[:3], first.affine)
-        else:
-            mask &= np.asarray(nib.Nifti1Image.from_filename(path).dataobj) > 0
-    if not mask.any():
-        raise UserError("No voxel is inside everyone's brain mask. Check the normalisation.")
-    return mask
 
 
 def person_betas(

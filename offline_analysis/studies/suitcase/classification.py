@@ -111,9 +111,9 @@ def _report_scores(context: Context, scores: Scores, group: str, form: str) -> N
             n=scores.labels.shape[1] // 2,
             l1_ratio=round(scores.l1_ratio, 4),
             folds=len(scores.tests),
-            folds_skipped=int(np.isnan(scores.by_fold(measure)[0]).sum()),
+            folds_skipped=int(np.isnan(scores.by_fold[measure][0]).sum()),
         )
-    if skipped := int(np.isnan(scores.by_fold("auc")[0]).sum()):
+    if skipped := int(np.isnan(scores.by_fold["auc"][0]).sum()):
         context.text(
             f"{group}, {form}: {skipped} of {len(scores.tests)} test folds held one class only, "
             "so they have no AUC."

@@ -46,12 +46,13 @@ def performance(scores: Mapping[tuple[str, str], Scores]) -> Figure:
     false_rates = np.linspace(0, 1, 101)
     for (group, method), own in scores.items():
         folds, roc, null = axes[groups.index(group)]
-        colour, areas, means = _COLOURS[method], own.by_fold("auc")[0], own.means("auc")
+        colour, areas, means = _COLOURS[method], own.by_fold["auc"][0], own.means("auc")
         for panel, values, bins in ((folds, areas, 11), (null, means[1:], 41)):
             if len(values := values[np.isfinite(values)]):
                 edges = (np.arange(bins + 1) - 0.5) / (bins - 1)
                 shares = np.full(len(values), 100 / len(values))
-                panel.hist(values, edges, weights=shares, color=colour, alpha=0.5)
+                look = {"histtype": "stepfilled", "fc": (colour, 0.25), "ec": colour}
+                panel.hist(values, edges, weights=shares, **look)
         curves = [
             roc_curve(labels[0], odds[0], false_rates)
             for (labels, odds), area in zip(own.tests, areas, strict=True)
@@ -88,7 +89,7 @@ def levels(values: Mapping[tuple[str, str, str, int], float]) -> Figure:
             panel.set(ylim=(0, 1.03), xticks=COUNTS[1:], ylabel="" if column else words)
         axes[0, column].set_title(group)
         axes[1, column].set_xlabel("Suitcases in the reckless class")
-    axes[0, 0].legend(frameon=False, fontsize=8, loc="lower left")
+    figure.legend(handles=panel.lines[1:], frameon=False, loc="outside lower center", ncols=3)
     return figure
 
 

@@ -39,14 +39,15 @@ class Scores:
             for fold in np.unique(folds)
         ]
 
-    def by_fold(self, measure: str) -> np.ndarray:
-        """(labellings, test folds) of "auc" or "accuracy". A fold with one class has AUC NaN."""
-        if measure == "auc":
-            return np.column_stack([auc(labels, odds) for labels, odds in self.tests])
-        return np.column_stack([((odds > 0) == labels).mean(axis=1) for labels, odds in self.tests])
+    @cached_property
+    def by_fold(self) -> dict[str, np.ndarray]:
+        """Each measure as (labellings, test folds). A fold with one class has an AUC of NaN."""
+        right = [((odds > 0) == labels).mean(axis=1) for labels, odds in self.tests]
+        areas = [auc(labels, odds) for labels, odds in self.tests]
+        return {"auc": np.column_stack(areas), "accuracy": np.column_stack(right)}
 
     def means(self, measure: str) -> np.ndarray:
-        return np.ma.masked_invalid(self.by_fold(measure)).mean(axis=1).filled(np.nan)
+        return np.ma.masked_invalid(self.by_fold[measure]).mean(axis=1).filled(np.nan)
 
     def value(self, measure: str) -> float:
         return float(self.means(measure)[0])
