@@ -45,6 +45,7 @@ def measure(datasets: int = 200, designs: int = 3) -> list[Row]:
         rate, coverage = np.mean(outcomes, axis=0)
         note = f"of {datasets} have p < 0.05; the interval holds chance in {coverage:.1%}"
         rows.append(Row(f"Null data: {design}", 100 * rate, "%", note=note))
+        print(rows[-1].job, f"{rate:.1%}", file=sys.stderr)
     return rows
 
 

@@ -14,7 +14,7 @@ from offline_analysis.decoding.classify import Problem, candidate_models, model_
 from offline_analysis.decoding.folds import Folds, make_folds, relabel
 from offline_analysis.decoding.result import Decoded, Result
 from offline_analysis.decoding.samples import Sample, load_samples, prepare, resolve
-from offline_analysis.decoding.settings import Settings
+from offline_analysis.decoding.settings import MOTION, Settings
 from offline_analysis.decoding.trials import Notes, choose_runs
 from offline_analysis.jobs import Workers
 from voxcore.bids import Run
@@ -56,12 +56,36 @@ def decode(
 def _analyse(
     bids: Path, work_dir: Path, settings: Settings, workers: Workers, cache: Cache, report: Report
 ) -> Result:
-    notes = Notes()
+    notes, motion_is_ours_to_choose = Notes(), settings.confounds is None
     runs = choose_runs(bids, settings, notes)
     settings = resolve(settings, runs, notes)
     runs = prepare(bids, work_dir, runs, settings, workers, report)
     for what, why in report.exclusions:
         notes.exclude(what, why)
+    result = _decode_runs(runs, settings, workers, cache, notes)
+    if (motion := result.summary["motion_alone"]) and (motion["p_value"] or 1) < 0.05:
+        notes.warn(
+            f"Head motion alone tells the classes apart ({motion['accuracy']:.1%}, "
+            f"p = {motion['p_value']:.3g}), so part of this result may not come from the brain."
+        )
+        if motion_is_ours_to_choose and settings.confounds == ():
+            result = _decode_runs(runs, replace(settings, confounds=MOTION), workers, cache, notes)
+    if any(_has_one_order(each) for each in result.decoded):
+        notes.warn(
+            "The classes come in the same order in every run, so anything that follows time "
+            "within a run, such as fatigue, is confounded with class."
+        )
+    return result
+
+
+def _has_one_order(decoded: Decoded) -> bool:
+    orders = decoded.trials.groupby("run")["label"].agg(tuple)
+    return len(orders) > 1 and orders.nunique() == 1
+
+
+def _decode_runs(
+    runs: list[Run], settings: Settings, workers: Workers, cache: Cache, notes: Notes
+) -> Result:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         name = "group" if settings.across_people else f"sub-{run.name.subject}"
@@ -101,9 +125,7 @@ def _analyse(
     if pooled:
         people = [each.searchlight for each in decoded if each.searchlight]
         group = searchlight.group_test(people, relabelled_maps, settings)
-    result = Result(settings, decoded, notes, group)
-    _look_for_confounds(result)
-    return result
+    return Result(settings, decoded, notes, group)
 
 
 def _classify(
@@ -123,8 +145,7 @@ def _classify(
         )
 
     def problem(X: np.ndarray) -> Problem:
-        models = candidate_models(settings.C, settings.voxels, X.shape[1])
-        return Problem.of(X, labellings, folds, models)
+        return Problem(X, labellings, folds, candidate_models(settings, X.shape[1]))
 
     columns = {}
     if regions := masks.region_masks(sample.run, settings, notes):
@@ -161,19 +182,3 @@ def _classify(
         weights=weights,
         pattern=pattern,
     )
-
-
-def _look_for_confounds(result: Result) -> None:
-    motion = result.summary["motion_alone"]
-    if motion and (motion["p_value"] or 1) < 0.05:
-        result.notes.warn(
-            f"Head motion alone tells the classes apart ({motion['accuracy']:.1%}, "
-            f"p = {motion['p_value']:.3g}), so part of this result may not come from the brain."
-        )
-    for each in result.decoded:
-        orders = each.trials.groupby("run")["label"].agg(tuple)
-        if len(orders) > 1 and orders.nunique() == 1:
-            result.notes.warn(
-                "The classes come in the same order in every run, so anything that follows time "
-                "within a run, such as fatigue, is confounded with class."
-            )

@@ -1,7 +1,6 @@
 """Cross-validation of the whole procedure, for the true labels and their permutations alike."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +9,15 @@ from scipy import special
 
 from offline_analysis.cache import Arrays, Cache, fingerprint
 from offline_analysis.decoding.folds import Folds
+from offline_analysis.decoding.settings import Settings
 from offline_analysis.jobs import Workers
 from voxcore.learning import fit_ridge, gram_matrix, probabilities, ridge_weights
 
 INNER_FOLDS = 5
+UNEVEN = 1.25  # the ratio of class sizes from which the boundary is placed with care
 _TOLERANCE = 1e-4  # in logits
 _TIE_BREAK = 1e-4
-_WORK_A_JOB = 200_000  # labellings × folds × trials; fixed, so results don't depend on workers
+_TRIALS_A_JOB = 500_000  # over its labellings; fixed, so that results don't depend on workers
 
 
 @dataclass(frozen=True)
@@ -25,29 +26,34 @@ class Model:
 
     C: float = 1.0
     voxels: int = 0
+    weighting: bool = True
+
+    def scale(self, X: np.ndarray) -> np.ndarray:
+        """(voxels,) factors from training patterns: each voxel's mean squared response.
+
+        Patterns are in units of a voxel's own fluctuation, so this is large where trials move the
+        voxel, alike or by class, and the penalty then spares it. It needs no labels, so every
+        permutation of a fold shares one Gram matrix.
+        """
+        if not self.weighting:
+            return np.ones(X.shape[1], X.dtype)
+        power = np.einsum("tv,tv->v", X, X)
+        return power / max(np.sqrt(np.mean(power**2)), 1e-30)
 
 
-def candidate_models(C: Sequence[float], voxels: Sequence[int], available: int) -> list[Model]:
-    counts = dict.fromkeys(count if count < available else 0 for count in voxels or [0])
-    return [Model(penalty, count) for count, penalty in itertools.product(counts, C)]
+def candidate_models(settings: Settings, available: int) -> list[Model]:
+    counts = dict.fromkeys(count if count < available else 0 for count in settings.voxels or [0])
+    return [Model(C, count, settings.weighting) for count in counts for C in settings.C]
 
 
 @dataclass(frozen=True)
 class Problem:
     """One set of patterns to decode. With several models, each training set chooses its own."""
 
-    gram: np.ndarray  # (trials, trials)
-    X: np.ndarray | None  # (trials, voxels), kept only if voxels are selected
+    X: np.ndarray  # (trials, voxels)
     labellings: np.ndarray  # (1 + permutations, trials), the true labels first
     folds: Folds
     models: list[Model]
-
-    @classmethod
-    def of(
-        cls, X: np.ndarray, labellings: np.ndarray, folds: Folds, models: list[Model]
-    ) -> "Problem":
-        selects = any(model.voxels for model in models)
-        return cls(gram_matrix(X), X if selects else None, labellings, folds, models)
 
     @property
     def n_classes(self) -> int:
@@ -69,49 +75,64 @@ class Scores:
         return self.accuracy + _TIE_BREAK * self.confidence
 
 
+Job = tuple[str, tuple[int, ...], int, int]  # problem, folds, first labelling, one past the last
+
+
 def score(problems: Sequence[Problem], workers: Workers, cache: Cache, label: str) -> list[Scores]:
     """Cross-validate every labelling of every problem, in pieces that are cached one by one."""
     keys = [fingerprint(problem) for problem in problems]
     by_key = dict(zip(keys, problems, strict=True))
-    jobs = []
-    for key, problem in by_key.items():
-        effort = problem.folds.train.size * (INNER_FOLDS if problem.X is not None else 1)
-        step = int(np.clip(_WORK_A_JOB // effort, 8, 256))
-        jobs += [(key, at, at + step) for at in range(0, len(problem.labellings), step)]
-    work = partial(_score_piece, by_key)
-    pieces: dict[str, list[Arrays]] = {key: [] for key in keys}
-    done = cache.map(workers, "scores", work, jobs, label=label, threads=True)
-    for (key, *_), piece in zip(jobs, done, strict=True):
-        pieces[key].append(piece)
-    return [
-        Scores(
-            np.concatenate([piece["accuracy"] for piece in pieces[key]]),
-            np.concatenate([piece["confidence"] for piece in pieces[key]]),
-            pieces[key][0]["probability"],
-            pieces[key][0]["chosen"],
+    jobs = [job for key, problem in by_key.items() for job in _jobs(key, problem)]
+    done = cache.map(
+        workers, "scores", partial(_score_job, by_key), jobs, None, label, threads=True
+    )
+    scores = {
+        key: Scores(
+            *np.zeros((2, len(problem.labellings))),
+            np.full((len(problem.X), problem.n_classes), np.nan),
+            np.zeros(len(problem.folds.test), int),
         )
-        for key in keys
-    ]
+        for key, problem in by_key.items()
+    }
+    for (key, folds, start, stop), piece in zip(jobs, done, strict=True):
+        total = scores[key]
+        total.accuracy[start:stop] += piece["accuracy"]
+        total.confidence[start:stop] += piece["confidence"]
+        if start == 0:
+            total.probability[by_key[key].folds.test[list(folds)].any(axis=0)] = piece["first"]
+            total.chosen[list(folds)] = piece["chosen"]
+    for total in scores.values():
+        total.accuracy.round(12, out=total.accuracy)
+    return [scores[key] for key in keys]
 
 
-def _score_piece(problems: dict[str, Problem], job: tuple[str, int, int]) -> Arrays:
-    key, start, stop = job
-    problem, folds = problems[key], problems[key].folds
-    labels = problem.labellings[start:stop]
-    probability = np.full((*labels.shape, problem.n_classes), np.nan)
-    chosen = np.zeros((len(folds.train), len(labels)), int)
+def _jobs(key: str, problem: Problem) -> Iterator[Job]:
     # Folds that test different runs of another condition share one training set.
-    trains, train_of = np.unique(folds.train, axis=0, return_inverse=True)
-    for index, train in enumerate(trains):
-        test = folds.test[train_of == index].any(axis=0)
-        chosen[train_of == index] = best = _choose(problem, labels, train)
-        for model in np.unique(best):
-            rows = np.flatnonzero(best == model)
-            fitted = _predict(problem, problem.models[model], labels[rows], train, test)
-            probability[np.ix_(rows, test)] = fitted
-    tested = folds.test.any(axis=0)
-    accuracy, confidence = _measures(probability[:, tested], labels[:, tested])
-    first = {"probability": probability[0], "chosen": chosen[:, 0]} if start == 0 else {}
+    sharing: dict[bytes, list[int]] = {}
+    for fold, train in enumerate(problem.folds.train):
+        sharing.setdefault(train.tobytes(), []).append(fold)
+    selects = any(model.voxels for model in problem.models)
+    step = 128 if selects else int(np.clip(_TRIALS_A_JOB // len(problem.X), 256, 1024))
+    for folds in sharing.values():
+        for start in range(0, len(problem.labellings), step):
+            yield key, tuple(folds), start, start + step
+
+
+def _score_job(problems: dict[str, Problem], job: Job) -> Arrays:
+    """These folds' share of each labelling's accuracy and confidence."""
+    key, folds, start, stop = job
+    problem = problems[key]
+    labels = problem.labellings[start:stop]
+    train, test = problem.folds.train[folds[0]], problem.folds.test[list(folds)].any(axis=0)
+    best = _choose(problem, labels, train)
+    probability = np.empty((len(labels), test.sum(), problem.n_classes))
+    for model in np.unique(best):
+        rows = best == model
+        probability[rows] = _predict(problem, problem.models[model], labels[rows], train, test)
+    tested = problem.folds.test.any(axis=0)
+    weights = _class_weights(labels[:, tested], problem.n_classes)[:, test[tested]]
+    accuracy, confidence = _measures(probability, labels[:, test], weights)
+    first = {"first": probability[0], "chosen": best[0]}
     return {"accuracy": accuracy, "confidence": confidence, **first}
 
 
@@ -126,11 +147,12 @@ def _class_weights(labels: np.ndarray, n_classes: int) -> np.ndarray:
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-def _measures(probability: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    weights = _class_weights(labels, probability.shape[-1])
+def _measures(
+    probability: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     hits = probability.argmax(axis=-1) == labels
     for_truth = np.take_along_axis(probability, labels[..., None], axis=-1)[..., 0]
-    return (weights * hits).sum(axis=1).round(12), (weights * for_truth).sum(axis=1)
+    return (weights * hits).sum(axis=1), (weights * for_truth).sum(axis=1)
 
 
 def _choose(problem: Problem, labels: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -139,13 +161,13 @@ def _choose(problem: Problem, labels: np.ndarray, train: np.ndarray) -> np.ndarr
     if len(problem.models) == 1 or len(groups) == 1:
         return np.zeros(len(labels), int)
     inner = np.searchsorted(groups, problem.folds.groups) % INNER_FOLDS
-    merit = []
+    weights, merit = _class_weights(labels[:, train], problem.n_classes), []
     for model in problem.models:
         probability = np.empty((*labels.shape, problem.n_classes))
         for fold in np.unique(inner[train]):
             test = train & (inner == fold)
             probability[:, test] = _predict(problem, model, labels, train & ~test, test)
-        accuracy, confidence = _measures(probability[:, train], labels[:, train])
+        accuracy, confidence = _measures(probability[:, train], labels[:, train], weights)
         merit.append(accuracy + _TIE_BREAK * confidence)
     return np.argmax(merit, axis=0)
 
@@ -153,26 +175,61 @@ def _choose(problem: Problem, labels: np.ndarray, train: np.ndarray) -> np.ndarr
 def _predict(
     problem: Problem, model: Model, labels: np.ndarray, train: np.ndarray, test: np.ndarray
 ) -> np.ndarray:
-    """(rows, tested trials, classes) probabilities, from a model of `train` for each labelling."""
+    """(rows, tested trials, classes) probabilities, from a model of `train` for each labelling.
+
+    With many voxels a model fits its training trials whatever their weights, and its intercept
+    then gives nearly every new trial to the commonest class. So where classes differ in size, the
+    boundary passes through the training mean instead, and is moved from there to midway between
+    the classes by how each half of the training set scores the other half.
+    """
+    n_classes = problem.n_classes
+    decision, intercept = _decide(problem, model, labels, train, test)
+    counts = _members(labels[:, train], n_classes).sum(axis=1)
+    intercept[np.ptp(counts, axis=1) > 0] = 0
+    if (uneven := counts.max(axis=1) > UNEVEN * counts.min(axis=1)).any():
+        groups = np.unique(problem.folds.groups[train])
+        first = np.isin(problem.folds.groups, groups[::2])
+        if len(groups) == 1:
+            first = np.cumsum(train) <= train.sum() // 2
+        held_out = np.zeros((uneven.sum(), len(train), decision.shape[2]))
+        for half in (train & first, train & ~first):
+            held_out[:, half] = _decide(problem, model, labels[uneven], train & ~half, half)[0]
+        towards = _class_weights(labels[uneven][:, train], n_classes) - 1 / train.sum()
+        intercept[uneven] = -np.einsum("rt,rtk->rk", towards, held_out[:, train])
+    decision += intercept[:, None]
+    return probabilities(decision[..., 0] if n_classes == 2 else decision, n_classes)
+
+
+def _decide(
+    problem: Problem, model: Model, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Logits (rows, tested trials, k) relative to the training mean's, and those (rows, k)."""
     n_classes, n_train = problem.n_classes, int(train.sum())
-    probability = np.full((len(labels), test.sum(), n_classes), 1 / n_classes)
+    k = 1 if n_classes == 2 else n_classes
+    decision, intercept = np.zeros((len(labels), test.sum(), k)), np.zeros((len(labels), k))
     # A rare class can be absent from a training set once labels have moved: that is a guess.
     rows = np.flatnonzero(_members(labels[:, train], n_classes).any(axis=1).all(axis=1))
+    if not len(rows):
+        return decision, intercept
     known = labels[rows][:, train]
+    X = problem.X[np.concatenate([np.flatnonzero(train), np.flatnonzero(test)])]
+    X *= model.scale(X[:n_train])
 
-    def fit(gram: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def fit(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        among, to_test = np.hsplit(gram_matrix(features)[:n_train], [n_train])
         weights = n_train * _class_weights(labels, n_classes)
-        fits = fit_ridge(gram[np.ix_(train, train)], labels, weights, model.C, _TOLERANCE)
-        decision = np.tensordot(fits.dual, gram[np.ix_(train, test)], axes=(1, 0))
-        return probabilities(np.moveaxis(decision, -1, 1) + fits.intercept[:, None], n_classes)
+        fits = fit_ridge(among, labels, weights, model.C, _TOLERANCE)
+        dual = fits.dual.reshape(len(labels), n_train, k)
+        relative = np.tensordot(dual, to_test - among.mean(axis=1, keepdims=True), axes=(1, 0))
+        return relative.swapaxes(1, 2), fits.decision.mean(axis=1).reshape(-1, k)
 
-    if model.voxels and problem.X is not None:
-        best = _best_voxels(problem.X[train], known, model.voxels)
+    if model.voxels:
+        best = _best_voxels(X[:n_train], known, model.voxels)
         for row, own, columns in zip(rows, known, best, strict=True):
-            probability[row] = fit(gram_matrix(problem.X.take(columns, axis=1)), own[None])[0]
-    elif len(rows):
-        probability[rows] = fit(problem.gram, known)
-    return probability
+            decision[[row]], intercept[[row]] = fit(X.take(columns, axis=1), own[None])
+    else:
+        decision[rows], intercept[rows] = fit(X, known)
+    return decision, intercept
 
 
 def _best_voxels(X: np.ndarray, labellings: np.ndarray, count: int) -> list[np.ndarray]:
@@ -196,9 +253,10 @@ def model_maps(X: np.ndarray, labels: np.ndarray, model: Model) -> tuple[np.ndar
     (Haufe et al. 2014), is where the decoded signal is. Here it is for decisions of unit variance.
     """
     columns = _best_voxels(X, labels[None], model.voxels)[0] if model.voxels else slice(None)
-    used, _ = ridge_weights(X[:, columns], labels, model.C, balanced=True)
+    scale = model.scale(X)[columns]
+    used, _ = ridge_weights(X[:, columns] * scale, labels, model.C, balanced=True)
     weights = np.zeros((len(used), X.shape[1]), np.float32)
-    weights[:, columns] = used
+    weights[:, columns] = used * scale
     decisions = X @ weights.T
     decisions -= decisions.mean(axis=0)
     decisions /= np.maximum(decisions.std(axis=0), 1e-12)

@@ -8,7 +8,7 @@ import pandas as pd
 from offline_analysis.decoding import folds, searchlight
 from offline_analysis.decoding.classify import INNER_FOLDS
 from offline_analysis.decoding.result import Decoded, Result
-from offline_analysis.decoding.settings import Settings
+from offline_analysis.decoding.settings import MOTION, Settings
 from offline_analysis.inference import cluster_table, draw_map, map_figure
 from voxcore import patterns
 from voxcore.report import PALETTE, Report, format_p, new_figure
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_PEOPLE_DRAWN = 4
 _MOST_REGIONS_DRAWN = 30
-_STRONGEST = 0.1  # the share of a pattern's voxels that is drawn
+_STRONGEST = 0.05  # the share of a pattern's voxels that is drawn
 
 
 def fill_report(report: Report, result: Result) -> None:
@@ -173,7 +173,7 @@ def _add_patterns(report: Report, result: Result) -> None:
     section = report.section(
         "Where the signal is",
         "Activation patterns (Haufe et al. 2014) show where the decoded signal lies, which a "
-        "classifier's weights do not. They are descriptive and untested; the strongest tenth of "
+        "classifier's weights do not. They are descriptive and untested; the strongest 5% of "
         f"voxels is drawn. {meaning}",
     )
     drawn = [(e.name, e.pattern, e.mask, e) for e in result.decoded[:_MOST_PEOPLE_DRAWN]]
@@ -187,7 +187,7 @@ def _add_patterns(report: Report, result: Result) -> None:
             panel.set_axis_off()
             if index < len(pattern):
                 cut = np.quantile(np.abs(pattern[index]), 1 - _STRONGEST)
-                affine, top = owner.run.affine, np.abs(pattern).max()
+                affine, top = owner.run.affine, np.quantile(np.abs(pattern), 0.998)
                 if layer := draw_map(panel, pattern[index], mask, affine, cut, _background(owner)):
                     layer.set(cmap="coolwarm", clim=(-top, top))
                 if len(pattern) > 1 and classes[index].isascii():
@@ -197,7 +197,7 @@ def _add_patterns(report: Report, result: Result) -> None:
 
 def _pattern_methods(settings: Settings, has_motion: bool) -> list[str]:
     confounds = settings.confounds
-    if confounds is None:
+    if confounds in (None, MOTION):
         confounds = ("six head-motion parameters",) * has_motion
     if settings.estimator == "glm":
         estimate = (
@@ -234,6 +234,13 @@ def _methods(result: Result) -> list[str]:
         f"{', '.join(settings.classes)} from {voxels} voxels"
         f"{' a person, on average' if len(result.decoded) > 1 else ''}."
     )
+    if settings.weighting:
+        sentences.append("Voxels were scaled by their mean square over the training trials.")
+    if np.ptp(np.bincount(first.trials["label"])):
+        sentences.append(
+            "As classes differed in size, the boundary was placed by cross-validation within the "
+            "training trials, or through their mean where sizes were near equal."
+        )
     if settings.voxels:
         counts = " or ".join(map(str, settings.voxels))
         sentences.append(f"Each training set chose its {counts} voxels of highest F.")

@@ -14,7 +14,7 @@ from offline_analysis.decoding.settings import Settings
 from offline_analysis.decoding.trials import Notes
 from offline_analysis.inference import max_statistic_p
 from voxcore.bids import Run
-from voxcore.learning import permutation_p
+from voxcore.learning import auc, permutation_p
 
 if TYPE_CHECKING:
     from offline_analysis.decoding.searchlight import Searchlight
@@ -98,6 +98,7 @@ class Result:
             summary["ci_low"], summary["ci_high"] = ends
         motion = [each.motion for each in self.decoded if each.motion]
         return summary | {
+            "auc": self._auc() if len(self.settings.classes) == 2 else None,
             "n_trials": self.n_trials,
             "n_correct": int(self.predictions["correct"].sum()),
             "n_people": len(self.people),
@@ -107,6 +108,10 @@ class Result:
             "motion_alone": _summary(motion, self.n_trials) if motion else None,
             "simulated": self.simulated,
         }
+
+    def _auc(self) -> float:
+        areas = [auc(each.trials["label"], each.scores.probability[:, 1]) for each in self.decoded]
+        return float(np.mean(areas))
 
     @cached_property
     def null(self) -> pd.DataFrame:

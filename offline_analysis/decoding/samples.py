@@ -22,6 +22,7 @@ from voxcore.errors import UserError
 from voxcore.report import Report
 
 OVERLAP_SECONDS = 8.0  # responses to trials closer than this need a GLM to be told apart
+BLOCK_SECONDS = 10.0
 MNI_MM = 4.0
 
 
@@ -59,10 +60,13 @@ def resolve(settings: Settings, runs: Sequence[Run], notes: Notes) -> Settings:
         spacing = pd.concat([table["onset"].diff() for table in tables]).dropna()
         overlap = not settings.window and len(spacing) and spacing.median() < OVERLAP_SECONDS
         settings = replace(settings, estimator="glm" if overlap else "mean")
+    duration = float(pd.concat(tables)["duration"].fillna(0).median())
     if settings.high_pass is None:
         # Twice the period of a cycle of two blocks and their rests, so long blocks aren't filtered.
-        block = pd.concat(tables)["duration"].fillna(0).median()
-        settings = replace(settings, high_pass=max(128.0, 8 * float(block)))
+        settings = replace(settings, high_pass=max(128.0, 8 * duration))
+    if settings.confounds is None and duration >= BLOCK_SECONDS:
+        # A run has few blocks, and six regressors as slow as they are take much of their signal.
+        settings = replace(settings, confounds=())
     return settings
 
 

@@ -35,7 +35,7 @@ class Settings:
     window: tuple[float, float] | None = None
     estimator: Estimator = "auto"
     high_pass: float | None = None
-    confounds: tuple[str, ...] | None = None  # None: head motion, where it is known
+    confounds: tuple[str, ...] | None = None  # None: head motion, if the design calls for it
     max_motion: float | None = None  # mm
     smooth: float = 0.0  # mm
 
@@ -51,6 +51,7 @@ class Settings:
     leave_out: LeaveOut = "run"
     C: tuple[float, ...] = (1.0,)  # several values of C or voxels are tuned in the training folds
     voxels: tuple[int, ...] = ()
+    weighting: bool = True
     permutations: int = 1000
     seed: int = 0
 

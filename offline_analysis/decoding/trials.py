@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,16 @@ class Notes:
             self.exclusions.append((what, why))
 
 
+@lru_cache(maxsize=1024)
+def _events(run: Run) -> pd.DataFrame:
+    """Read once an analysis: a `Run` equals only itself, and each analysis finds its own."""
+    return run.events()
+
+
 def label_events(run: Run, settings: Settings) -> pd.DataFrame:
     """Every event of a run: `onset`, `duration`, `kind` (its value in the label column), `label`
     (its class, or -1 if it is not to be decoded), `trains`, `tests` and perhaps `item`."""
-    events = run.events()
+    events = _events(run)
     path = run.events_path or run.path
     values = events[find_column(events, settings.label_column, path)]
     as_training = match_labels(values, settings.classes)
@@ -96,7 +103,14 @@ def choose_runs(bids: Path, settings: Settings, notes: Notes) -> list[Run]:
     for run in runs:
         if run in chosen:
             for note in run.notes:
-                notes.warn(note)
+                what, passed_over, why = note.partition(" was passed over ")
+                if passed_over:
+                    notes.exclude(what, f"It was passed over {why}")
+                else:
+                    notes.warn(note)
+            unsteady = run.sidecar.get("UnsteadyVolumes", 0)
+            if lost := [volume for volume in run.missing_volumes if volume >= unsteady]:
+                notes.exclude(f"{run.name.stem}: {len(lost)} volume(s)", "They were not recorded.")
         elif run.name.task in tasks:
             why = "It has no events file." if run in faults else "It has no trial of these classes."
             notes.exclude(run.name.stem, why)

@@ -4,9 +4,10 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import balanced_accuracy_score
+from sklearn.metrics import balanced_accuracy_score, roc_curve
 from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 
@@ -31,6 +32,16 @@ def trial_table(labels, runs):
     return pd.DataFrame(
         {"label": labels, "run": [f"run-{run}" for run in runs], "subject": "sub-1"}
     ).assign(onset=10.0 * np.arange(len(runs)), duration=2.0, trains=True, tests=True)
+
+
+class ByResponseSize(TransformerMixin, BaseEstimator):
+    def fit(self, X, y):
+        power = (X**2).mean(axis=0)
+        self.scale_ = power / np.sqrt((power**2).mean())
+        return self
+
+    def transform(self, X):
+        return X * self.scale_
 
 
 def test_haxby_from_the_command_line(data, tmp_path, capsys):
@@ -60,15 +71,17 @@ def test_pydecnef_with_default_settings(data):
 @pytest.mark.parametrize(("n_classes", "voxels"), [(2, 0), (3, 0), (2, 10), (3, 10)])
 def test_every_labelling_equals_scikit_learn(n_classes, voxels):
     rng = np.random.default_rng(0)
-    labels, runs = np.resize([0, *range(n_classes)], 48), np.arange(48) // 12
+    labels, runs = np.arange(48) % n_classes, np.arange(48) // 12
     X = rng.normal(size=(48, 40)) + 0.4 * rng.normal(size=(n_classes, 40))[labels]
     trials = trial_table(labels, runs)
     folds = make_folds(trials, tuple("abc"[:n_classes]), "run")
     labellings, _ = relabel(trials, folds, 3, rng)
-    problem = Problem.of(X, labellings, folds, [Model(0.5, voxels)])
+    problem = Problem(X, labellings, folds, [Model(0.5, voxels)])
     (scores,) = score([problem], WORKERS, Cache(None), "")
     oracle = make_pipeline(
-        SelectKBest(k=voxels or "all"), LogisticRegression(C=0.5, class_weight="balanced", tol=1e-9)
+        ByResponseSize(),
+        SelectKBest(k=voxels or "all"),
+        LogisticRegression(C=0.5, class_weight="balanced", tol=1e-9),
     )
     for index, y in enumerate(labellings):
         expected = cross_val_predict(
@@ -81,14 +94,26 @@ def test_every_labelling_equals_scikit_learn(n_classes, voxels):
             np.testing.assert_allclose(scores.probability, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize(("voxels", "separation"), [(5, 4), (3000, 7), (3000, 14)])
+def test_a_rare_class_is_not_swamped(voxels, separation):
+    rng = np.random.default_rng(0)
+    labels = (np.arange(200) % 5 == 0).astype(int)
+    X = rng.normal(size=(200, voxels)) + separation / np.sqrt(voxels) * labels[:, None]
+    folds = make_folds(trial_table(labels, np.arange(200) // 40), ("a", "b"), "run")
+    (scores,) = score([Problem(X, labels[None], folds, [Model()])], WORKERS, Cache(None), "")
+    false, true, _ = roc_curve(labels, scores.probability[:, 1])
+    best_possible = (true + 1 - false).max() / 2
+    assert best_possible > 0.85 and scores.accuracy[0] > best_possible - 0.04
+
+
 def test_tuning_sees_only_the_training_runs():
     rng = np.random.default_rng(1)
     labels, runs = np.resize([0, 1], 80), np.arange(80) // 20
     X = rng.normal(size=(80, 300))
     X[:, :3] += 1.2 * labels[:, None]
     folds = make_folds(trial_table(labels, runs), ("a", "b"), "run")
-    models = candidate_models([1.0], [300, 3], 300)
-    (scores,) = score([Problem.of(X, labels[None], folds, models)], WORKERS, Cache(None), "")
+    models = candidate_models(decoding.Settings(("a", "b"), voxels=(300, 3), weighting=False), 300)
+    (scores,) = score([Problem(X, labels[None], folds, models)], WORKERS, Cache(None), "")
     pipeline = make_pipeline(SelectKBest(), LogisticRegression(tol=1e-9))
     search = GridSearchCV(pipeline, {"selectkbest__k": [300, 3]}, cv=LeaveOneGroupOut())
     for train, test in zip(folds.train, folds.test, strict=True):
@@ -215,14 +240,17 @@ def test_one_persons_searchlight_is_corrected_by_default(group):
     assert significant[1, 1, 1] and not significant[6:, 6:].any()
 
 
-def test_motion_that_follows_the_classes_is_reported(tmp_path):
-    write_dataset(tmp_path, mni=True)
+def test_motion_that_follows_the_blocks_is_reported_and_regressed_out(tmp_path):
+    write_dataset(tmp_path, mni=True, duration=10)
     rng = np.random.default_rng(0)
     for path in tmp_path.rglob("*_events.tsv"):
-        motion = rng.normal(size=(79, 6))
+        motion = rng.normal(size=(82, 6))
         for onset in pd.read_csv(path, sep="\t").query("trial_type == 'a'")["onset"]:
             motion[int(onset / 2) + 2 : int(onset / 2) + 4, 0] += 4
         table = pd.DataFrame(motion, columns=decoding.settings.MOTION)
         name = path.name.replace("events", "desc-confounds_timeseries")
         table.to_csv(path.with_name(name), sep="\t", index=False)
-    assert "Head motion alone" in decode(tmp_path).notes.warnings[0]
+    assert decode(tmp_path, permutations=0).settings.confounds == ()
+    result = decode(tmp_path)
+    assert "Head motion alone" in result.notes.warnings[0]
+    assert result.settings.confounds == decoding.settings.MOTION

@@ -16,7 +16,7 @@ _NOT_PEOPLE = ("total", "sum", "mean", "average", "```")  # rows that a pasted t
 
 def _with_numbers(table: pd.DataFrame, path: Path, keep: Sequence[str]) -> pd.DataFrame:
     """Turn every column that holds only numbers into floats, except those in `keep`."""
-    for column in table.columns.difference(list(keep)):
+    for column in [name for name in table.columns if name not in keep]:
         with contextlib.suppress(UserError):
             table[column] = numbers(table, column, path)
     return table

@@ -40,6 +40,7 @@ def decode(
     radius: Annotated[float, _VOXELS] = 2.0,
     sphere_classifier: Annotated[Literal["gnb", "logistic"], _VOXELS] = "gnb",
     voxels: Annotated[list[int] | None, _VOXELS] = None,
+    weighting: Annotated[bool, _VOXELS] = True,
     leave_out: Annotated[Literal["run", "session", "subject", "stretch"], _TESTING] = "run",
     train: Annotated[list[str] | None, _TESTING] = None,
     test: Annotated[list[str] | None, _TESTING] = None,
@@ -89,7 +90,8 @@ def decode(
     high_pass
         Remove drifts slower than this, in seconds; 128 unless blocks are long.
     confounds
-        Columns of the confounds file to regress out, or none. Otherwise head motion.
+        Columns of the confounds file to regress out, or none. Otherwise head motion; for blocks,
+        only if motion alone tells the classes apart.
     smooth
         Smooth patterns by this FWHM, in mm.
     mask
@@ -110,6 +112,8 @@ def decode(
         Gaussian naive Bayes, or the far slower logistic regression.
     voxels
         Keep this many voxels, chosen in training. Several numbers are tuned in training.
+    weighting
+        Weight each voxel by the size of its responses in the training trials.
     leave_out
         What is held out for testing. subject decodes across people; stretch splits a single run.
     train
