@@ -21,6 +21,7 @@ from voxcore.errors import UserError
 from voxcore.report import Report, Section
 from voxcore.tables import write_table
 
+Method = Literal["unbiased", "published"]
 Value = TypeVar("Value")
 
 
@@ -130,7 +131,7 @@ class Context:
         self,
         measure: str,
         value: float,
-        method: Literal["unbiased", "published"] = "unbiased",
+        method: Method = "unbiased",
         *,
         group: str = "",
         region: str = "",

@@ -34,7 +34,7 @@ def common_mask(runs: Sequence[Run]) -> np.ndarray:
 
 
 def read_mni_image(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """A user's masks or labels (x, y, z, volumes) and their affine, if they lie in the MNI brain."""
+    """A user's masks or labels (x, y, z, volumes) and their affine, if they are in MNI space."""
     affine, values = open_image(path).affine, np.nan_to_num(read_voxels(path), posinf=0, neginf=0)
     values = values.reshape(*(*values.shape, 1)[:3], -1)
     marked = values.any(axis=3)

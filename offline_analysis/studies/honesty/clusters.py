@@ -1,0 +1,165 @@
+"""Experiment 1's group clusters in both forms, named after Table 1 where they meet its rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+
+from offline_analysis.cache import Arrays
+from offline_analysis.inference import Lattice, cluster_table, group_permutation_test
+from offline_analysis.studies.frame import Context
+from offline_analysis.studies.honesty import group_maps
+from offline_analysis.studies.honesty.fir import TIMES, Cohort, load_cohort
+from offline_analysis.studies.honesty.group_maps import ALPHA
+from voxcore.honesty_regions import TABLE_1, PaperRegion
+from voxcore.learning import sphere_neighbours
+
+Region = tuple[int, np.ndarray]  # the index of a time, and voxels' indices in the mask
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    time: int  # index into TIMES
+    voxels: np.ndarray
+    p_value: float
+    description: dict  # its row of `cluster_table`
+    paper: PaperRegion | None
+
+
+@dataclass(frozen=True)
+class Findings:
+    statistic: np.ndarray  # (times, voxels)
+    p_values: np.ndarray  # of each voxel's cluster
+    significant: np.ndarray  # the statistic, or 0
+    clusters: list[Cluster]
+
+
+def accuracy_maps(context: Context) -> list[Arrays]:
+    """Each person's `group_maps.person_maps`."""
+    cohort, options = context.once(load_cohort), context.options
+    return context.cache.map(
+        context.workers,
+        "searchlight",
+        partial(
+            group_maps.person_maps, sphere_neighbours(cohort.mask, options.radius), options.pooled
+        ),
+        [(person, context.seed_for("swaps", person.subject)) for person in cohort.people],
+        (cohort.mask, options.radius, options.pooled),
+        "Searchlights",
+        threads=True,
+    )
+
+
+def noise_sizes(context: Context) -> np.ndarray:
+    """The largest cluster of each simulated map with the residuals' smoothness."""
+    cohort, options = context.once(load_cohort), context.options
+    voxel_mm, seed = nib.affines.voxel_sizes(cohort.affine), context.seed_for("cluster sizes")
+    inputs = cohort.mask, voxel_mm, cohort.fwhm, options.cluster_p, options.simulations, seed
+    return context.cache.get(
+        "cluster-sizes", inputs, lambda: {"sizes": group_maps.noise_cluster_sizes(*inputs)}
+    )["sizes"]
+
+
+def least_size(context: Context) -> int:
+    return max(group_maps.least_size(context.once(noise_sizes)), context.options.least_cluster)
+
+
+def by_size(context: Context, maps: np.ndarray, two_sided: bool = False) -> Findings:
+    """The paper's test of `maps` (people, times, voxels) against 0, at each time by itself."""
+    cohort = context.once(load_cohort)
+    t, sizes = group_maps.sized_clusters(maps, cohort.mask, context.options.cluster_p, two_sided)
+    p_values = group_maps.size_p(sizes, context.once(noise_sizes))
+    return findings(cohort, t, p_values, sizes >= least_size(context))
+
+
+def published(context: Context) -> Findings:
+    return by_size(context, np.stack([m["published"] for m in context.once(accuracy_maps)]) - 0.5)
+
+
+def _group_tests(context: Context) -> list[Arrays]:
+    """The permutation test of everyone, then of all but each person in turn."""
+    cohort, options = context.once(load_cohort), context.options
+    maps = [each["unbiased"] for each in context.once(accuracy_maps)]
+    inputs = maps, cohort.mask, options.permutations, context.seed_for("group"), options.cluster_p
+    return context.cache.map(
+        context.workers,
+        "group-test",
+        partial(_test_without, *inputs),
+        range(-1, len(maps)),
+        inputs,
+        "Permutations over space and time",
+        threads=True,
+    )
+
+
+def _test_without(
+    maps: list[np.ndarray], mask: np.ndarray, permutations: int, seed: int, p: float, absent: int
+) -> Arrays:
+    others = [each for index, each in enumerate(maps) if index != absent]
+    test = group_permutation_test(others, mask, permutations, seed, p)
+    return {"z": test.statistic, "p_cluster": test.p_cluster, "p_voxel": test.p_voxel}
+
+
+def unbiased(context: Context) -> Findings:
+    test = context.once(_group_tests)[0]
+    p_values = test["p_cluster"]
+    return findings(context.once(load_cohort), test["z"], p_values, p_values <= ALPHA)
+
+
+def voxel_p_values(context: Context) -> np.ndarray:
+    return context.once(_group_tests)[0]["p_voxel"]
+
+
+def left_out_regions(context: Context) -> list[dict[str, Region]]:
+    """For each person, the unbiased clusters as the other people alone define them.
+
+    A cluster that the others don't find is missing, so that person says nothing about it.
+    """
+    lattice, clusters = Lattice(context.once(load_cohort).mask), context.once(unbiased).clusters
+    people = []
+    for test in context.once(_group_tests)[1:]:
+        labels, own = lattice.label(test["p_cluster"] <= ALPHA, 0), {}
+        for cluster in clusters:
+            at_time = labels[cluster.time]
+            if len(met := np.setdiff1d(at_time[cluster.voxels], 0)):
+                own[cluster.name] = (cluster.time, np.flatnonzero(np.isin(at_time, met)))
+        people.append(own)
+    return people
+
+
+def paper_spheres(cohort: Cohort) -> dict[PaperRegion, np.ndarray]:
+    """The mask's voxels in a sphere of each Table 1 cluster's volume, at its peak."""
+    points = nib.affines.apply_affine(cohort.affine, np.argwhere(cohort.mask))
+    least = 0.87 * nib.affines.voxel_sizes(cohort.affine).max()  # reaches some voxel's centre
+    return {
+        row: np.flatnonzero(np.linalg.norm(points - row.peak, axis=1) <= max(row.radius, least))
+        for row in TABLE_1
+    }
+
+
+def findings(
+    cohort: Cohort, statistic: np.ndarray, p_values: np.ndarray, passes: np.ndarray
+) -> Findings:
+    significant = np.where(passes, statistic, 0)
+    labels = Lattice(cohort.mask).label(significant, 0, two_sided=True)
+    spheres, clusters, taken = paper_spheres(cohort), [], Counter[str]()
+    for time, seconds in enumerate(TIMES):
+        table: pd.DataFrame = cluster_table(
+            significant[time], cohort.mask, cohort.affine, p_values[time]
+        )
+        earlier = labels[:time].max(initial=0)
+        for row in table.to_dict("records"):
+            inside = labels[time] == earlier + row.pop("cluster")
+            shared = {paper: inside[voxels].sum() for paper, voxels in spheres.items()}
+            met = [paper for paper in spheres if paper.time == seconds and shared[paper]]
+            paper = max(met, key=shared.__getitem__, default=None)
+            name = paper.name if paper else f"{row['region'] or 'unlabelled'}-{seconds}s"
+            taken[name] += 1
+            if taken[name] > 1:
+                name, paper = f"{name}-{taken[name]}", None
+            clusters.append(Cluster(name, time, np.flatnonzero(inside), row["p_value"], row, paper))
+    return Findings(statistic, p_values, significant, clusters)

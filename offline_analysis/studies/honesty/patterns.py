@@ -1,0 +1,129 @@
+"""Experiment 2: each valid trial's pattern in each region, 2, 4 and 6 s after the question."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+
+from offline_analysis import glm
+from offline_analysis.cache import Arrays
+from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.honesty import trials as trial_tables
+from offline_analysis.studies.honesty.regions import Regions, choose_regions
+from voxcore.bids import Run
+from voxcore.honesty_regions import THOUGHT_TIMES
+
+_DRIFT_ORDER = 4
+
+
+@dataclass(frozen=True)
+class Trials:
+    """One person's valid trials. Every array but `patterns` is (trials,) of integers from 0."""
+
+    patterns: list[np.ndarray]  # for each region, (trials, times, voxels); may have no voxels
+    thought: np.ndarray
+    intention: np.ndarray
+    run: np.ndarray
+    block: np.ndarray  # runs that share a question share a block
+    question: np.ndarray
+
+
+def robust_scale(patterns: np.ndarray) -> np.ndarray:
+    """Each trial of (trials, times, voxels) less its median, over its median absolute deviation."""
+    if not patterns.size:
+        return patterns
+    centred = patterns - np.median(patterns, axis=(1, 2), keepdims=True)
+    deviation = np.median(np.abs(centred), axis=(1, 2), keepdims=True)
+    return np.ascontiguousarray(centred / np.where(deviation > 0, deviation, 1))
+
+
+def run_patterns(run: Run, trials: pd.DataFrame, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which trials are valid and wholly scanned, and their (trials, times, voxels) in percent."""
+    series = glm.load_series(run, mask)
+    nothing = pd.DataFrame({"onset": [], "trial_type": []})
+    design = glm.run_design(run, nothing, drift_order=_DRIFT_ORDER)
+    cleaned = series.fit(design, noise="ols").residuals(series)
+    times = trials["onset"].to_numpy()[:, None] + THOUGHT_TIMES
+    volumes = np.floor(times / run.tr + 0.5).astype(int)
+    scanned = np.flatnonzero(~design.filter(like="skip_").to_numpy().any(axis=1))
+    kept = trials["valid"].to_numpy() & np.isin(volumes, scanned).all(axis=1)
+    return kept, cleaned[volumes[kept]]
+
+
+def person_patterns(
+    regions: Regions, work_dir: Path, job: tuple[list[Run], list[pd.DataFrame]]
+) -> Arrays:
+    """`patterns` (trials, times, voxels), `members` (regions, voxels) and the trials `kept`."""
+    runs, tables = job
+    masks = regions.in_space_of(runs, work_dir)
+    anywhere = np.any(list(masks.values()), axis=0)
+    kept, patterns = zip(*map(partial(run_patterns, mask=anywhere), runs, tables), strict=True)
+    joined = np.concatenate(patterns)
+    varies = np.ptp(joined, axis=(0, 1)) > 0 if len(joined) else False
+    return {
+        "names": np.array(list(masks)),
+        "members": np.array([mask[anywhere] & varies for mask in masks.values()]),
+        "patterns": joined,
+        "kept": np.concatenate(kept),
+    }
+
+
+def load_people(context: Context) -> tuple[list[str], dict[str, Trials]]:
+    """The regions' names, and each person's trials."""
+    first = context.found[0]
+    regions = choose_regions(context.options.regions, nib.affines.voxel_sizes(first.affine).max())
+    people = trial_tables.usable_people(context, context.runs("native"))
+    jobs = [
+        (runs, [trial_tables.trials_of(context, run) for run in runs]) for runs in people.values()
+    ]
+    extracted = context.cache.map(
+        context.workers,
+        "trial-patterns",
+        partial(person_patterns, regions, context.work_dir),
+        jobs,
+        regions,
+        "Trial patterns",
+        threads=True,
+    )
+    loaded = {}
+    for subject, (_, tables), arrays in zip(people, jobs, extracted, strict=True):
+        table = pd.concat([each.assign(run=k) for k, each in enumerate(tables)], ignore_index=True)
+        if lost := (table["valid"] & ~arrays["kept"]).sum():
+            context.exclude(f"sub-{subject}: {lost} trials", "Their volumes were not recorded.")
+        for name in arrays["names"][~arrays["members"].any(axis=1)]:
+            context.exclude(f"sub-{subject}: {name}", "It lies outside this person's data.")
+        table = table[arrays["kept"]]
+        if table["thought"].nunique() < 2 or not arrays["members"].any():
+            context.exclude(f"sub-{subject}", "No valid yes, no valid no, or no region to decode.")
+            continue
+        loaded[subject] = _as_trials(context, subject, table, arrays)
+    if not loaded:
+        raise NotPossible("nobody has enough valid trials; see `behaviour`.")
+    source = "the regions given" if context.options.regions else "spheres at the paper's peaks"
+    context.methods(
+        f"Regions were {source}, their union, and a left visual control the size of the smallest, "
+        "each carried to the person's grid and dilated by a voxel. Runs were scaled to percent, "
+        f"and cleared of polynomial drift to order {_DRIFT_ORDER} and of motion. A trial's volumes "
+        "at 2, 4 and 6 s were scaled together by their median and median absolute deviation in "
+        "each region."
+    )
+    return extracted[0]["names"].tolist(), loaded
+
+
+def _as_trials(context: Context, subject: str, table: pd.DataFrame, arrays: Arrays) -> Trials:
+    run, question = pd.factorize(table["run"])[0], pd.factorize(table["question"])[0]
+    blocks = trial_tables.run_blocks([own for _, own in table["question"].groupby(run)])
+    if blocks.max() == 0 < run.max():
+        trial_tables.warn_of_shared_questions(context, subject)
+        blocks, question = np.arange(len(blocks)), np.arange(len(table))
+    return Trials(
+        [robust_scale(arrays["patterns"][:, :, member]) for member in arrays["members"]],
+        table["thought"].to_numpy(),
+        table["intention"].to_numpy(),
+        run,
+        blocks[run],
+        question,
+    )

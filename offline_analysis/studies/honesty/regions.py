@@ -1,0 +1,110 @@
+"""Experiment 2's regions: chosen in MNI space, then carried into each person's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from offline_analysis.studies.masks import common_mask, read_mni_image
+from voxcore import atlas
+from voxcore.bids import Run
+from voxcore.errors import UserError
+from voxcore.honesty_regions import THOUGHT_REGIONS
+from voxcore.tables import numbers, read_table
+
+UNION, CONTROL = "union", "visual-control"
+_LEFT_V1 = (-10.0, -88.0, 2.0)  # MNI mm
+_MOST_REGIONS = 120
+_FROM_EXPERIMENT_1 = Path("maps", "searchlight_unbiased_regions.nii.gz")
+
+
+@dataclass(frozen=True)
+class Regions:
+    """Masks (regions, x, y, z) in MNI space. They may overlap. The last is the visual control."""
+
+    names: list[str]
+    masks: np.ndarray
+    affine: np.ndarray
+
+    def in_space_of(self, runs: list[Run], work_dir: Path) -> dict[str, np.ndarray]:
+        """Each region, then their union, then the control, dilated by a voxel on the runs' grid."""
+        from offline_analysis.preprocess import mni_mask_to_native
+
+        # One label for each combination of regions carries them all across at once.
+        marked = self.masks.any(axis=0)
+        combinations, numbered = np.unique(self.masks[:, marked], axis=1, return_inverse=True)
+        labels = np.zeros(marked.shape, np.int32)
+        labels[marked] = numbered.ravel() + 1
+        carried = mni_mask_to_native(labels, self.affine, runs[0], work_dir)
+        known = runs[0].in_mni or all(run.mask_path for run in runs)
+        brain = common_mask(runs) if known else True
+        *own, control = (
+            ndimage.binary_dilation(np.append(False, member)[carried]) & brain
+            for member in combinations
+        )
+        named = dict(zip(self.names[:-1], own, strict=True))
+        return named | {UNION: np.any(own, axis=0), CONTROL: control}
+
+
+def choose_regions(source: Path | None, voxel_mm: float) -> Regions:
+    """Regions from an Experiment 1 folder or an image; else spheres at Table 1's peaks.
+
+    No sphere is made so small that a grid of `voxel_mm` could miss it.
+    """
+    least_radius = 0.87 * voxel_mm
+    if source is None:
+        shape, affine = atlas.mni_grid(2)
+        points = atlas.coordinates(shape, affine)
+        names = [region.name for region in THOUGHT_REGIONS]
+        masks = [
+            np.linalg.norm(points - region.peak, axis=-1) <= max(region.radius, least_radius + 1)
+            for region in THOUGHT_REGIONS
+        ]
+    else:
+        names, masks, affine = _read_regions(source)
+        points = atlas.coordinates(masks[0].shape, affine)
+    distance = np.linalg.norm(points - _LEFT_V1, axis=-1)
+    nearest = np.argsort(distance, axis=None, kind="stable")[: min(mask.sum() for mask in masks)]
+    control = distance <= least_radius
+    control.flat[nearest] = True
+    return Regions([*names, CONTROL], np.array([*masks, control]), affine)
+
+
+def _read_regions(source: Path) -> tuple[list[str], list[np.ndarray], np.ndarray]:
+    path = source / _FROM_EXPERIMENT_1 if source.is_dir() else source
+    if source.is_dir() and not path.is_file():
+        raise UserError(
+            f"{source} has no {_FROM_EXPERIMENT_1}. Give the output folder of `voxloop analyze "
+            "honesty-fast`, whose searchlight must have found a cluster at 2 to 6 s, or leave out "
+            "--regions to use the paper's."
+        )
+    values, affine = read_mni_image(path)
+    found = np.unique(values[values != 0])
+    several = values.shape[3] > 1
+    indices = np.flatnonzero(values.any(axis=(0, 1, 2))) + 1 if several else found.round()
+    if np.abs(found - found.round()).max() > 0.01 or len(indices) > _MOST_REGIONS:
+        raise UserError(
+            f"{path} must hold a whole number, or a volume of 0 and 1, for each of at most "
+            f"{_MOST_REGIONS} regions."
+        )
+    indices = indices.astype(int).tolist()
+    masks = [values[..., k - 1] != 0 if several else values[..., 0].round() == k for k in indices]
+    given = _names(path)
+    names = [given.get(index, f"region-{index}") for index in indices]
+    if len({*names, UNION, CONTROL}) < len(names) + 2:
+        raise UserError(
+            f"The regions of {path} need distinct names, other than {UNION} and {CONTROL}."
+        )
+    return names, masks, affine
+
+
+def _names(image: Path) -> dict[int, str]:
+    """From a table of `index` and `name` beside the image, or among the same result's tables."""
+    name = image.name.partition(".nii")[0] + ".tsv"
+    for path in (image.with_name(name), image.parent.parent / "tables" / name):
+        if path.is_file():
+            table = read_table(path, ("index", "name")).dropna(subset=["index", "name"])
+            indices = numbers(table, "index", path).astype(int).tolist()
+            return dict(zip(indices, table["name"], strict=True))
+    return {}

@@ -1,0 +1,131 @@
+"""Trials, their true yes or no, which are valid, and which runs share questions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy.sparse.csgraph import connected_components
+
+from offline_analysis.studies.frame import Context
+from tasks.stimuli.questions import read_answers
+from voxcore.bids import Run
+from voxcore.bids.events import match_labels
+from voxcore.errors import UserError
+
+THOUGHTS = ("no", "yes")
+INTENTIONS = ("honest", "dishonest")
+
+
+def read_trials(run: Run, answers: Mapping[str, str]) -> pd.DataFrame:
+    """A row for each question of a run.
+
+    `onset` and `prompt` are seconds. `thought` and `response` index `THOUGHTS` (-1: no response),
+    and `intention` indexes `INTENTIONS`. `answers`, by question id, label the trials that were
+    recorded before the questionnaire was known; `assumed` marks those still without an answer.
+    """
+    events = run.events(required=("trial_type", "intention", "response"))
+    events = events[events["onset"].notna()]
+    asked = events[match_labels(events["trial_type"], THOUGHTS) >= 0]
+    intention = match_labels(asked["intention"], INTENTIONS)
+    if (intention < 0).any():
+        raise UserError(
+            f"{run.events_path}, line {asked.index[intention < 0][0]}: a question's intention must "
+            "be honest or dishonest."
+        )
+    response = match_labels(asked["response"], THOUGHTS)
+    if (odd := (response < 0) & asked["response"].notna()).any():
+        raise UserError(
+            f"{run.events_path}, line {asked.index[odd][0]}: a response must be yes, no or n/a."
+        )
+    ids = asked.get("question_id", pd.Series(np.nan, asked.index))
+    question = [
+        f"{run.name.stem}:{line}" if pd.isna(name) else str(name).removesuffix(".0")
+        for line, name in ids.items()
+    ]
+    source = asked.get("truth_source", pd.Series("", asked.index))
+    from_bank = match_labels(source, ["bank"]) == 0
+    answered = match_labels(pd.Series([answers.get(name) for name in question]), THOUGHTS)
+    recorded = match_labels(asked["trial_type"], THOUGHTS)
+    thought = np.where(from_bank & (answered >= 0), answered, recorded)
+
+    onsets = asked["onset"].to_numpy()
+    prompts = events["onset"].to_numpy()[match_labels(events["trial_type"], ["prompt"]) == 0]
+    prompt = np.append(prompts, np.inf)[np.searchsorted(prompts, onsets)]
+    return pd.DataFrame(
+        {
+            "onset": onsets,
+            "prompt": np.where(prompt < np.append(onsets[1:], np.inf), prompt, np.nan),
+            "question": question,
+            "thought": thought,
+            "intention": intention,
+            "response": response,
+            "valid": response == thought ^ intention,
+            "assumed": from_bank & (answered < 0),
+        }
+    )
+
+
+def questionnaire(run: Run) -> dict[str, str]:
+    """The answers in the person's questionnaires, from any day; later takes win."""
+    folders = run.events_path.parents if run.events_path else ()
+    person = next((f for f in folders if f.name == f"sub-{run.name.subject}"), None)
+    pattern = f"**/beh/*_task-{run.name.task}_acq-questionnaire*_events.tsv"
+    answers: dict[str, str] = {}
+    for path in sorted(person.glob(pattern)) if person else ():
+        answers |= read_answers(path)
+    return answers
+
+
+def _everyones_trials(context: Context) -> dict[str, dict]:
+    people = {}
+    for subject, runs in context.recorded().items():
+        tables = {run.name: read_trials(run, {}) for run in runs}
+        if any(table["assumed"].any() for table in tables.values()):
+            answers = questionnaire(runs[0])
+            tables = {run.name: read_trials(run, answers) for run in runs}
+        people[subject] = {replace(name, take=1): table for name, table in tables.items()}
+    if not any(len(table) for tables in people.values() for table in tables.values()):
+        raise UserError(
+            f"{context.found[0].events_path} has no questions. A question's row has its onset, "
+            "and yes or no as its trial_type."
+        )
+    return people
+
+
+def trials_of(context: Context, run: Run) -> pd.DataFrame:
+    return context.once(_everyones_trials)[run.name.subject][replace(run.name, take=1)]
+
+
+def usable_people(context: Context, people: Mapping[str, list[Run]]) -> dict[str, list[Run]]:
+    """Those who followed the task. The others are named in the report."""
+    kept = {}
+    for subject, runs in people.items():
+        trials = pd.concat([trials_of(context, run) for run in runs])
+        share, least = trials["valid"].sum() / max(len(trials), 1), context.options.least_valid
+        if share < least:
+            context.exclude(
+                f"sub-{subject}", f"{share:.0%} of trials are valid, under {least:.0%}."
+            )
+            continue
+        kept[subject] = runs
+        if assumed := trials["assumed"].sum():
+            context.warn(
+                f"sub-{subject}: no questionnaire covers {assumed} trials, so the question bank's "
+                "answers label them."
+            )
+    return kept
+
+
+def run_blocks(questions: Sequence[Sequence[str]]) -> np.ndarray:
+    """A number from 0 for each run, the same for runs that are linked by a shared question."""
+    sets = [set(each) for each in questions]
+    linked = np.array([[not a.isdisjoint(b) for b in sets] for a in sets])
+    return connected_components(linked, directed=False)[1]
+
+
+def warn_of_shared_questions(context: Context, subject: str) -> None:
+    context.warn(
+        f"sub-{subject}: repeated questions link all runs, so folds keep runs whole but not "
+        "questions. Recognising a question may add to this person's accuracy."
+    )
