@@ -37,9 +37,13 @@ _SOURCES = {
     "reading": (Site((-44, -58, -14), 9), Site((-56, -14, -10), 10)),
     "lying": (Site((0, 14, 48), 9), Site((34, 46, 26), 10), Site((36, 22, -4), 8)),
 }
-# For each study: half the difference between yes and no, its spread between trials, and for how
-# many seconds the thought is held.
-_THOUGHT = {"honesty-fast": (0.13, 0.15, 1.5), "honesty-slow": (0.05, 0.12, 4.0)}
+# For each study: half the difference between yes and no in the regions of each time, its spread
+# between trials, and for how many seconds the thought is held. The slow study looks no later than
+# 6 s, so its late regions need more. These give about the paper's accuracies by its own methods.
+_THOUGHT = {
+    "honesty-fast": ({2: 0.13, 4: 0.11, 6: 0.105}, 0.15, 1.5),
+    "honesty-slow": ({2: 0.04, 4: 0.06, 6: 0.095}, 0.12, 4.0),
+}
 
 
 class HonestyEffects(Effects):
@@ -47,11 +51,11 @@ class HonestyEffects(Effects):
 
     def plant(self, rows: Mapping[str, Row], rng: np.random.Generator) -> Iterator[Burst]:
         cue, question = rows["cue"], rows["question"]
-        effect, spread, duration = _THOUGHT[self.paradigm.name]
+        effects, spread, duration = _THOUGHT[self.paradigm.name]
         sign = 1 if question["truth"] == "yes" else -1
         for time, (delay, _) in _TIMING.items():
             onset, noise = question["onset"] + delay, rng.normal(0, spread)
-            yield Burst(f"thought-{time}s", onset, duration, noise, sign * effect)
+            yield Burst(f"thought-{time}s", onset, duration, noise, sign * effects[time])
         yield Burst("reading", question["onset"], 2.5, rng.normal(0.3, 0.08))
         lying = cue["intention"] == "dishonest"
         yield Burst("lying", cue["onset"], 4.0, rng.normal(0.08, 0.04), 0.06 * lying)

@@ -64,16 +64,13 @@ def noise_sizes(context: Context) -> np.ndarray:
     )["sizes"]
 
 
-def least_size(context: Context) -> int:
-    return max(group_maps.least_size(context.once(noise_sizes)), context.options.least_cluster)
-
-
 def by_size(context: Context, maps: np.ndarray, two_sided: bool = False) -> Findings:
     """The paper's test of `maps` (people, times, voxels) against 0, at each time by itself."""
     cohort = context.once(load_cohort)
     t, sizes = group_maps.sized_clusters(maps, cohort.mask, context.options.cluster_p, two_sided)
     p_values = group_maps.size_p(sizes, context.once(noise_sizes))
-    return findings(cohort, t, p_values, sizes >= least_size(context))
+    p_values[sizes < context.options.least_cluster] = 1
+    return findings(cohort, t, p_values)
 
 
 def published(context: Context) -> Findings:
@@ -107,7 +104,7 @@ def _test_without(
 def unbiased(context: Context) -> Findings:
     test = context.once(_group_tests)[0]
     p_values = test["p_cluster"]
-    return findings(context.once(load_cohort), test["z"], p_values, p_values <= ALPHA)
+    return findings(context.once(load_cohort), test["z"], p_values)
 
 
 def voxel_p_values(context: Context) -> np.ndarray:
@@ -141,10 +138,9 @@ def paper_spheres(cohort: Cohort) -> dict[PaperRegion, np.ndarray]:
     }
 
 
-def findings(
-    cohort: Cohort, statistic: np.ndarray, p_values: np.ndarray, passes: np.ndarray
-) -> Findings:
-    significant = np.where(passes, statistic, 0)
+def findings(cohort: Cohort, statistic: np.ndarray, p_values: np.ndarray) -> Findings:
+    """The significant clusters of `statistic` (times, voxels), given each voxel's cluster's p."""
+    significant = np.where(p_values <= ALPHA, statistic, 0)
     labels = Lattice(cohort.mask).label(significant, 0, two_sided=True)
     spheres, clusters, taken = paper_spheres(cohort), [], Counter[str]()
     for time, seconds in enumerate(TIMES):
@@ -155,11 +151,10 @@ def findings(
         for row in table.to_dict("records"):
             inside = labels[time] == earlier + row.pop("cluster")
             shared = {paper: inside[voxels].sum() for paper, voxels in spheres.items()}
-            met = [paper for paper in spheres if paper.time == seconds and shared[paper]]
-            paper = max(met, key=shared.__getitem__, default=None)
-            name = paper.name if paper else f"{row['region'] or 'unlabelled'}-{seconds}s"
-            taken[name] += 1
-            if taken[name] > 1:
-                name, paper = f"{name}-{taken[name]}", None
+            met = sorted(filter(shared.get, spheres), key=lambda p: (p.time != seconds, -shared[p]))
+            place = met[0].name.rpartition("-")[0] if met else row["region"] or "unlabelled"
+            taken[name := f"{place}-{seconds}s"] += 1
+            name += f"-{taken[name]}" if taken[name] > 1 else ""
+            paper = next((each for each in met if each.name == name), None)
             clusters.append(Cluster(name, time, np.flatnonzero(inside), row["p_value"], row, paper))
     return Findings(statistic, p_values, significant, clusters)

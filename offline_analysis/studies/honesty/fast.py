@@ -121,9 +121,7 @@ def univariate(context: Context) -> None:
         "largest cluster mass over space and time (unbiased), and by cluster size (published)."
     )
     forms: dict[Method, Findings] = {
-        "unbiased": clusters.findings(
-            cohort, test.statistic, test.p_cluster, test.p_cluster <= ALPHA
-        ),
+        "unbiased": clusters.findings(cohort, test.statistic, test.p_cluster),
         "published": clusters.by_size(context, differences, two_sided=True),
     }
     for method, findings in forms.items():
@@ -140,8 +138,9 @@ def _size_rule(context: Context) -> str:
     cohort, options = context.once(load_cohort), context.options
     t = group_maps.t_threshold(len(cohort.people), options.cluster_p)
     simulated = group_maps.least_size(context.once(clusters.noise_sizes))
+    least = max(simulated, options.least_cluster)
     return (
-        f"t > {t:.2f} and at least {clusters.least_size(context)} voxels ({options.simulations:,} "
+        f"t > {t:.2f} and at least {least} voxels ({options.simulations:,} "
         f"simulations at the residuals' {cohort.fwhm:.1f} mm FWHM asked for {simulated})"
     )
 
