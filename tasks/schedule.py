@@ -27,13 +27,13 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    runs: int | None = Field(None, ge=1, le=100)
-    trials: int | None = Field(None, ge=1, le=1000)  # in each run
+    runs: int | None = Field(default=None, ge=1, le=100)
+    trials: int | None = Field(default=None, ge=1, le=1000)  # in each run
     seed: int = 0
     faces: Path | None = None  # a folder or its table; None draws placeholders
     questions: Path | None = None  # None uses the bundled bank
     language: Literal["en", "zh"] = "en"
-    repeats: int | None = Field(None, ge=1, le=100)  # showings of each question
+    repeats: int | None = Field(default=None, ge=1, le=100)  # showings of each question
     order: Literal["contraband-first", "search-first"] | None = None  # None alternates
     continuous: bool = False  # the suitcase runs are joined into one
     self_paced: bool = False  # a quick suitcase choice brings the next trial forward

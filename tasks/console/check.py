@@ -73,7 +73,7 @@ def check_service(site: Site) -> Finding:
 
 
 def check_fonts(site: Site) -> Finding:
-    names = []
+    names: list[str] = []
     for language in ("en", "zh"):
         texts = [question.text for question in bundled_questions("questions", language)]
         try:

@@ -185,7 +185,7 @@ def earlier_takes(root: Path, subject: str, study: str) -> list[Take]:
         except ValueError as error:
             raise UserError(f"{path} is damaged ({error}). Mend it or move it away.") from None
         events = path.with_suffix(".tsv")
-        ours = sidecar.get("Study") == study and events.is_file()
+        ours = sidecar.get("Study") == study and "Schedule" in sidecar and events.is_file()
         if ours and len(events.read_bytes().splitlines()) > 1:
             takes.append(Take(events, sidecar))
     return sorted(takes, key=lambda take: (take.sidecar["Sequence"], take.path))

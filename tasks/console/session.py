@@ -47,17 +47,21 @@ class Session:
     def run(self, chosen: list[Phase] | None) -> None:
         """Present the chosen phases, or all that are unfinished, until done or told to stop."""
         self._introduce()
-        skipped: set[str] = set()
-        finished: set[str] = set()
+        told: set[str] = set()
+        passed: set[str] = set()  # finished or skipped
         last: str | None = None
         try:
             while True:
                 # The plan is made afresh, as the questionnaire's answers go into the runs.
                 plan = self.participant.plan()
+                for note in plan.notes:
+                    if note not in told:
+                        self.rig.view.warn(note)
+                told.update(plan.notes)
                 due = chosen or [
                     phase for phase in self.participant.unfinished() if self.prompt or phase.run
                 ]
-                name = next((one.name for one in due if one.name not in skipped | finished), None)
+                name = next((one.name for one in due if one.name not in passed), None)
                 # On a laptop the window stays up, or the participant would see the operator's view.
                 lingers = last is not None and (chosen is None or not plan.phase(last).run)
                 if name is None and not (self.prompt and lingers):
@@ -67,11 +71,11 @@ class Session:
                 if name is None:
                     break
                 if order == SKIP:
-                    skipped.add(name)
+                    passed.add(name)
                     continue
                 last = name
                 if self.present(plan.phase(name)):
-                    finished.add(name)
+                    passed.add(name)
                 elif not self.prompt or self.rig.interrupted:
                     raise Aborted
             self._pay()
@@ -151,8 +155,6 @@ class Session:
         view.say(
             "  ".join(f"[{'x' if one.name in done else ' '}] {one.name}" for one in plan.phases)
         )
-        for note in plan.notes:
-            view.warn(note)
         if self._placeholders:
             view.warn(
                 "REHEARSAL with placeholder faces. For a real participant give --faces FOLDER."

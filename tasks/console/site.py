@@ -31,16 +31,16 @@ Pixels = Annotated[int, Field(ge=120, le=8192)]
 
 
 class ScreenSettings(_Section):
-    number: int = Field(0, ge=0)
+    number: int = Field(default=0, ge=0)
     window: tuple[Pixels, Pixels] | None = None  # None fills the screen
     mirror: Literal["none", "horizontal", "vertical", "both"] = "none"
-    scale: float = Field(1.0, ge=0.2, le=1.0)  # for a bore that hides the screen's edges
+    scale: float = Field(default=1.0, ge=0.2, le=1.0)  # for a bore that hides the screen's edges
     font: Path | None = None
 
 
 class ScannerSettings(_Section):
-    tr: float | None = Field(None, ge=0.1, le=20)  # None is the study's own
-    dummy_volumes: int = Field(0, ge=0, le=100)  # send a trigger but are not stored
+    tr: float | None = Field(default=None, ge=0.1, le=20)  # None is the study's own
+    dummy_volumes: int = Field(default=0, ge=0, le=100)  # send a trigger but are not stored
 
 
 class DeviceSettings(_Section):
@@ -48,8 +48,8 @@ class DeviceSettings(_Section):
 
     device: str | None = None
     port: str | None = None  # "keyboard", a serial port, or a pyserial URL
-    baud: int | None = Field(None, ge=300, le=4_000_000)
-    keys: tuple[str, ...] | None = Field(None, min_length=1)
+    baud: int | None = Field(default=None, ge=300, le=4_000_000)
+    keys: tuple[str, ...] | None = Field(default=None, min_length=1)
 
     @field_validator("keys", mode="before")
     @classmethod

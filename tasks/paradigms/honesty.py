@@ -116,12 +116,11 @@ class Honesty(Paradigm):
         dice = Dice(self.name, options.seed, subject)
         yes_button = (LEFT, RIGHT)[participant_number(subject) % 2]
         maker = _TrialMaker(self.slow, wording(options.language), yes_button, answers)
-        bank = (
+        bank = dice.shuffled(
             read_questions(options.questions)
             if options.questions
             else bundled_questions("questions", options.language)
         )
-        bank = dice.shuffled(bank)
         practice = bundled_questions("training", options.language)[: options.trials]
         training = maker.training(practice, Dice(self.name, options.seed, subject, "training"))
         traits = {} if self.slow else {"yes_button": yes_button}
@@ -130,6 +129,13 @@ class Honesty(Paradigm):
             return Plan((maker.questionnaire(bank), training), traits, (note,))
 
         runs, notes = self._showings(bank, options, answers)
+        if unexpected := sum(
+            one.answer == OPPOSITE.get(answers.get(one.id, ""), "") for one in bank
+        ):
+            notes += (
+                f"{unexpected} of {len(answers)} questionnaire answers differ from the set ones. "
+                "Trials are labelled with the participant's; if many differ, check the buttons.",
+            )
         asked = {showing.question for run in runs for showing in run}
         # With personal questions the runs depend on the answers, so every question is asked.
         personal = any(not question.answer for question in bank)

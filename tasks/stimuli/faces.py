@@ -60,7 +60,8 @@ def read_faces(path: Path, need_gender: bool = False) -> list[Face]:
     path = _find_table(path)
     required = ("file", "gender") if need_gender else ("file",)
     table = read_table(path, required, optional=("gender", "identity"))
-    faces, lines_seen = [], {}
+    faces = []
+    lines_seen: dict[tuple[str, str], int] = {}
     for line, row in table.fillna("").to_dict("index").items():
         where, gender = f"{path}, line {line}", row.get("gender", "").lower()
         image = _find_image(path.parent, row["file"]) if row["file"] else None

@@ -47,7 +47,8 @@ def read_questions(path: Path) -> tuple[Question, ...]:
     if not path.is_file():
         raise UserError(f"there is no question table at {path}.")
     table = read_table(path, required=("question",), optional=("answer", "id", "repeats"))
-    questions, lines_seen = [], {}
+    questions = []
+    lines_seen: dict[tuple[str, str], int] = {}
     for line, row in table.fillna("").to_dict("index").items():
         where, text = f"{path}, line {line}", " ".join(row["question"].split())
         answer, repeats = row.get("answer", "").lower(), row.get("repeats", "")

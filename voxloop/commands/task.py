@@ -123,7 +123,7 @@ def task(
         "trials": trials,
         "seed": seed,
     }
-    given = {name: value for name, value in design.items() if value is not None}
+    given: dict[str, object] = {name: value for name, value in design.items() if value is not None}
     if placeholders:
         given["faces"] = None
     options = choose_options(paradigm, given, earlier_takes(out, subject, paradigm.name), settings)
