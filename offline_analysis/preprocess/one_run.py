@@ -21,7 +21,8 @@ from voxcore.bids.layout import read_json
 from voxcore.bids.write import sidecar_path, write_json, write_nifti
 from voxcore.errors import UserError
 from voxcore.files import write_atomically
-from voxcore.imaging import Realigner, Smoother, brain_mask, motion_parameters, resample
+from voxcore.imaging import Realigner, Smoother, motion_parameters, resample
+from voxcore.imaging.anatomy import Image, epi_brain
 
 _MARGIN_MM = 8.0  # kept around the brain, for smoothing and for users' own masks
 _LEAST_SIMILARITY = 0.6  # of a run's mean with the person's reference
@@ -172,7 +173,8 @@ def _between_runs(job: Job, reference: np.ndarray, own: np.ndarray) -> np.ndarra
 
 def _target(person: Person, reference: np.ndarray) -> _Target:
     if person.settings.space == "native":
-        affine, brain = person.first.affine, brain_mask(reference)
+        affine = person.first.affine
+        brain = epi_brain(Image(reference, affine))
         kept = _widened(brain, affine) | (reference > 0.2 * np.median(reference[brain]))
         return _Target(affine, kept, grid_points(kept, affine), {"global_signal": brain})
     shape, affine = atlas.mni_grid(person.settings.resolution)

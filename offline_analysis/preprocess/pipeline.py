@@ -119,6 +119,8 @@ def prepared_runs(
     if (ready := _derivatives(bids, task, subjects, space, found)) is not None:
         if report is not None:
             report.method(f"Runs came already preprocessed, in space {ready[0].space}.")
+            if fwhm := ready[0].sidecar.get("SmoothingFWHM"):
+                report.warn(f"The runs were already smoothed by {fwhm:g} mm before this analysis.")
         return ready
     settings, cache = Settings(space, resolution if space == "mni" else 4.0), cache_folder(work_dir)
     out = cache.with_name(f"mni-{resolution:g}mm" if space == "mni" else space)
@@ -172,8 +174,8 @@ def _preprocess(
     if waiting and settings.space == "mni":
         require_ants()
     label = "Normalising people" if settings.space == "mni" else "Making reference images"
-    # Threads do, as ANTs runs in processes of its own.
-    errors = workers.map(_try_person, [outcome.people[s] for s in waiting], label, threads=True)
+    people = [outcome.people[subject] for subject in waiting]
+    errors = workers.map(_try_person, people, label, threads=len(people) < 4)
     for subject, error in zip(waiting, errors, strict=True):
         if error:
             outcome.failures[f"sub-{subject}"] = error

@@ -13,8 +13,10 @@ from voxcore.imaging.masks import brain_mask
 from voxcore.imaging.sampling import resample
 from voxcore.imaging.smoothing import Smoother
 
-Contrast = Literal["t1", "epi"]
+Contrast = Literal["t1", "epi", "fast epi"]
 
+# White matter and fluid, relative to grey matter. At a short TR, fluid has no time to recover.
+_EPI_BRIGHTNESS = {"epi": (0.8, 1.2), "fast epi": (0.95, 0.6)}
 _MARGIN_MM = 6
 _FAT = 1.4  # times as bright as white matter, in a T1
 _SHADING_FWHM = 45.0  # mm: a coil's shading is smoother than this, and anatomy is not
@@ -57,18 +59,19 @@ class Image:
 
 @cache
 def template(contrast: Contrast, mm: float) -> Image:
-    """The MNI brain, evenly lit, with room around it. For "epi", tissues take T2*'s brightness."""
+    """The MNI brain, evenly lit, with room around it. EPIs are made from tissue maps."""
     shape, affine = atlas.mni_grid(mm)
     extra = int(np.ceil(_MARGIN_MM / mm))
     affine[:3, 3] -= extra * mm
     grid = Image(np.empty([n + 2 * extra for n in shape]), affine)
     source = Image(*atlas.template("t1"))
-    if contrast == "epi":
+    if contrast in _EPI_BRIGHTNESS:
         grey, white = atlas.template("gm")[0], atlas.template("wm")[0]
         brain = ndimage.binary_fill_holes(source.values > 0.2)
-        # The fluid around the brain is bright too, so an EPI's outline is a little wider.
-        fluid = (0.6 * brain + 0.6 * ndimage.binary_dilation(brain)) * (1 - grey - white)
-        source = source.like(grey + 0.8 * white + np.maximum(fluid, 0))
+        # The fluid around the brain shows too, so an EPI's outline is a little wider.
+        fluid = (0.5 * brain + 0.5 * ndimage.binary_dilation(brain)) * (1 - grey - white)
+        white_level, fluid_level = _EPI_BRIGHTNESS[contrast]
+        source = source.like(grey + white_level * white + fluid_level * np.maximum(fluid, 0))
     image = grid.like(np.nan_to_num(source.smoothed(np.sqrt(max(mm**2 - 4, 0))).at(grid.points())))
     return image.evenly_lit(atlas.brain_mask(image.values.shape, affine))
 

@@ -5,6 +5,7 @@ ANTs only for a correction, so that no file's orientation conventions come into 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec
@@ -36,13 +37,14 @@ _LEVELS = {
 _SYN_MM = 8.0
 _SYN = "-t SyN[0.2,2,0.1] -m MeanSquares[fixed.nii,moving.nii,1,0] -c [10,1e-6,5] -f 1 -s 0vox"
 # Grid in mm, steps, and the FWHM in voxels of each update and of the whole warp.
-_REFINEMENTS = {"epi": [(4.0, 20, 6.0, 3.5)], "t1": [(4.0, 15, 4.0, 1.3), (2.0, 15, 4.0, 1.4)]}
+_T1_REFINEMENTS = [(4.0, 15, 4.0, 1.3), (2.0, 15, 4.0, 1.4)]
+_EPI_REFINEMENTS = [(4.0, 20, 6.0, 3.5)]
 _BRIGHTEST = 1.4  # times the brain's mean
 _USUAL_SIZE = 0.92  # of a brain, relative to MNI's
 _CENTRE = np.array([0.0, -18.0, 12.0])  # of the MNI brain
 _SIZES = (0.65, 1.25)
 _THINNEST_MM = 60.0
-_LEAST_SIMILARITY = {"epi": 0.2, "t1": 0.3}
+_LEAST_LIKENESS = {"t1": 0.35, "epi": 0.18, "fast epi": 0.18}
 _LEAST_COREGISTRATION = 0.15
 _TURNS = (0.0, 0.35, -0.35)  # radians of nod to start from, tried in turn
 
@@ -59,13 +61,20 @@ def epi_to_mni(mean_epi: np.ndarray, affine: np.ndarray, *, seed: int = 1) -> No
             "be placed in MNI space by itself. Add a T1, or stay in native space."
         )
     moving = epi.like(epi.values * ndimage.binary_dilation(brain))
-    tried = []
-    for start in _starts(epi.like(brain), scalp_mm=0):
+    contrasts: tuple[Contrast, ...] = ("epi", "fast epi")
+    starts = _starts(epi.like(brain), scalp_mm=0)
+    # A slab need not reach the top of the head.
+    middle = apply_affine(epi.affine, np.argwhere(brain).mean(axis=0))
+    starts.insert(1, from_matvec(starts[0][:3, :3], middle - _USUAL_SIZE * _CENTRE))
+    faults = []
+    for start in starts:
+        # Mutual information needs no like contrast, but judging and refining the fit do.
         matrix = _linear(template("epi", _EPI_MM), moving, start, "Similarity Affine", seed)
-        if not (fault := _fault(moving, matrix, "epi")):
-            return _warp(moving, matrix, "epi", seed)
-        tried.append(fault)
-    raise RegistrationError(_advice("The functional image", tried[0]))
+        contrast = max(contrasts, key=partial(_likeness, moving, matrix))
+        if not (fault := _fault(moving, matrix, contrast)):
+            return _warp(moving, matrix, contrast, seed)
+        faults.append(fault)
+    raise RegistrationError(_advice("The functional image", faults[0]))
 
 
 def epi_to_mni_by_t1(
@@ -142,7 +151,7 @@ def _place_t1(anatomy: Image, seed: int) -> tuple[Image, np.ndarray]:
     head = coarse.like(ndimage.binary_opening(coarse.values > coarse.values.mean()))
     if not head.values.any():
         raise RegistrationError("The T1 shows no head. Check it, or do without it.")
-    tried = []
+    faults = []
     for matrix in _starts(head, scalp_mm=12):
         # The better the template is placed, the better it says where the skull must be.
         for slack_mm, stages in ((22, "Similarity Affine"), (8, "Affine")):
@@ -150,8 +159,8 @@ def _place_t1(anatomy: Image, seed: int) -> tuple[Image, np.ndarray]:
             matrix = _linear(template("t1", _EPI_MM), stripped.smoothed(3), matrix, stages, seed)
         if not (fault := _fault(stripped, matrix, "t1")):
             return stripped, matrix
-        tried.append(fault)
-    raise RegistrationError(_advice("The T1", tried[0]))
+        faults.append(fault)
+    raise RegistrationError(_advice("The T1", faults[0]))
 
 
 def _stripped(anatomy: Image, matrix: np.ndarray, slack_mm: float) -> Image:
@@ -181,13 +190,12 @@ def _coregister(
     inside = ndimage.binary_erosion(fixed.values > 0.15, iterations=2)
     for start in starts:
         matrix = _linear(fixed, moving, start, "Rigid", seed)
-        # What is bright in one is dark in the other.
-        similarity = -_similarity(fixed, moving.at(apply_affine(matrix, fixed.points())), inside)
-        if similarity > _LEAST_COREGISTRATION:
+        values = moving.at(apply_affine(matrix, fixed.points()))
+        if _dependence(fixed, values, inside) > _LEAST_COREGISTRATION:
             return matrix
     raise RegistrationError(
         "The T1 could not be aligned with the functional image. Check that both show the same "
-        "head, the right way up, or do without the T1 (--no-t1)."
+        "head, the right way up, or do without the T1 (voxloop preprocess --no-t1)."
     )
 
 
@@ -228,37 +236,60 @@ def _warp(moving: Image, matrix: np.ndarray, contrast: Contrast, seed: int) -> N
 
     grid, images = pair_at(_SYN_MM)
     field = run_ants(images, grid.affine, [_SYN], seed)
-    for mm, steps, fluid, elastic in _REFINEMENTS[contrast]:
+    for mm, steps, fluid, elastic in _T1_REFINEMENTS if contrast == "t1" else _EPI_REFINEMENTS:
         fixed, images = pair_at(mm)
         start = [Image(field[..., k], grid.affine).at(fixed.points()) / mm for k in range(3)]
         refined = demons.refine(*images.values(), np.nan_to_num(start), steps, fluid, elastic)
         grid, field = fixed, np.moveaxis(refined, 0, -1) * np.float32(mm)
     backward = np.moveaxis(demons.inverse(refined), 0, -1) * np.float32(mm)
     warped = moving.at(apply_affine(matrix, grid.points() + field))
-    similarity = _similarity(grid, warped, template_depth(mm) > 6)
+    similarity = _correlation(grid, warped, template_depth(mm) > 6)
     return Normalisation(matrix, matrix, field, backward, grid.affine, similarity)
 
 
-def _similarity(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
-    """Correlation over `inside`, which leaves out the outline that any round thing would match."""
+def _structure(fixed: Image, values: np.ndarray, inside: np.ndarray) -> np.ndarray | None:
+    """(2, voxels): both images' detail as z-scores; None if there is too little to compare.
+
+    `inside` leaves out the brain's outline, which any round thing would match.
+    """
     inside = inside & (values > 0.4)
     if inside.sum() < 100:
-        return 0.0
-    first, second = (
-        fixed.like(np.nan_to_num(each)).evenly_lit(inside, 25).values[inside]
-        for each in (fixed.values, values)
+        return None
+    both = np.array(
+        [
+            fixed.like(np.nan_to_num(each)).evenly_lit(inside, 25).values[inside]
+            for each in (fixed.values, values)
+        ],
+        float,
     )
-    return float(np.corrcoef(first, second)[0, 1]) if min(first.std(), second.std()) > 1e-4 else 0.0
+    spread = both.std(axis=1, keepdims=True)
+    return (both - both.mean(axis=1, keepdims=True)) / spread if spread.min() > 1e-4 else None
+
+
+def _correlation(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
+    both = _structure(fixed, values, inside)
+    return 0.0 if both is None else float(np.mean(both[0] * both[1]))
+
+
+def _dependence(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
+    """Like `_correlation`, for unlike contrasts: how well a cubic of one predicts the other."""
+    if (both := _structure(fixed, values, inside)) is None:
+        return 0.0
+    return float(np.polynomial.Polynomial.fit(both[0], both[1], 3)(both[0]).std())
+
+
+def _likeness(moving: Image, matrix: np.ndarray, contrast: Contrast) -> float:
+    fixed = template(contrast, _EPI_MM)
+    values = moving.smoothed(3).at(apply_affine(matrix, fixed.points()))
+    return _correlation(fixed, values, template_depth(_EPI_MM) > 6)
 
 
 def _fault(moving: Image, matrix: np.ndarray, contrast: Contrast) -> str:
     """Why a linear fit can't be right, or "". It is judged before a warp can force a likeness."""
     sizes = np.linalg.svd(matrix[:3, :3], compute_uv=False)
-    fixed = template(contrast, _EPI_MM)
-    values = moving.smoothed(3).at(apply_affine(matrix, fixed.points()))
-    similarity = _similarity(fixed, values, template_depth(_EPI_MM) > 6)
     if sizes.min() < _SIZES[0] or sizes.max() > _SIZES[1]:
         return f"it would be {sizes.min():.2f} to {sizes.max():.2f} times the template's size"
-    if similarity < (least := _LEAST_SIMILARITY[contrast]):
-        return f"its inner structure correlates {similarity:.2f} with the template's, under {least}"
+    likeness, least = _likeness(moving, matrix, contrast), _LEAST_LIKENESS[contrast]
+    if likeness < least:
+        return f"its inner structure correlates {likeness:.2f} with the template's, under {least}"
     return ""

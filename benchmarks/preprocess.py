@@ -1,0 +1,174 @@
+"""First-level models and preprocessing against nilearn, AFNI and ANTs, in CPU time.
+
+Needs VOXLOOP_TEST_DATA. AFNI is timed if 3dvolreg and 3dTshift are on the PATH.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+
+from benchmarks.harness import Row, show
+from offline_analysis import glm
+from offline_analysis.jobs import Workers
+from offline_analysis.preprocess import prepared_runs
+from voxcore import atlas
+from voxcore.bids import Run, find_runs
+from voxcore.bids.images import open_image, read_voxels
+from voxcore.imaging import brain_mask
+from voxcore.imaging.anatomy import Image
+from voxcore.imaging.registration import epi_to_mni, epi_to_mni_by_t1
+
+Result = TypeVar("Result")
+
+CONTRAST = {"living": 1, "non_living": -1}
+MODELS = 5
+
+
+def timed(work: Callable[[], Result]) -> tuple[float, Result]:
+    """CPU seconds, those of child processes included, and the result."""
+    start = time.process_time() + sum(os.times()[2:4])
+    result = work()
+    return time.process_time() + sum(os.times()[2:4]) - start, result
+
+
+def models(run: Run) -> list[Row]:
+    from nilearn.glm import compute_contrast
+    from nilearn.glm.first_level import FirstLevelModel, run_glm
+
+    mask = brain_mask(run.load()[0].mean(axis=3))
+    values, design = run.load_masked(mask), glm.run_design(run)
+    vector = np.array([CONTRAST.get(name, 0) for name in design], float)
+    glm.fit_run(run, {0: design}, mask, fwhm=6)  # compiles
+    ours, own = timed(lambda: glm.fit_glm(values, design).contrast(CONTRAST).t)
+    theirs, other = timed(
+        lambda: compute_contrast(*run_glm(values, design.to_numpy()), vector).stat()
+    )
+    job = f"AR(1) fit and contrast, {values.shape[0]} × {values.shape[1]:,}"
+    rows = [Row(job, 1e3 * ours, "ms", "nilearn", 1e3 * theirs, 2, _agreement(own, other))]
+
+    events = run.events()[["onset", "duration", "trial_type"]]
+    tables = [events.assign(onset=events.onset + 0.1 * (k + 1)) for k in range(MODELS)]
+
+    def from_file(chosen: list[pd.DataFrame]) -> np.ndarray:
+        designs = {k: glm.run_design(run, table) for k, table in enumerate(chosen)}
+        fits = glm.fit_run(run, designs, mask, fwhm=6).values()
+        return np.array([fit.contrast(CONTRAST).t for fit in fits])
+
+    def by_nilearn(chosen: list[pd.DataFrame]) -> np.ndarray:
+        image, maps = nib.load(run.path), []
+        loaded = nib.Nifti1Image(np.asarray(image.dataobj, np.float32), run.affine)
+        for table in chosen:
+            model = FirstLevelModel(
+                t_r=run.tr,
+                slice_time_ref=run.start_time / run.tr,
+                hrf_model="spm",
+                high_pass=1 / 128,
+                smoothing_fwhm=6,
+                mask_img=nib.Nifti1Image(mask.astype(np.uint8), run.affine),
+                reports=False,
+            ).fit(loaded, table)
+            t = model.compute_contrast("living - non_living", output_type="stat")
+            maps.append(t.get_fdata()[mask])
+        return np.array(maps)
+
+    for chosen in (tables[:1], tables):
+        ours, own = timed(lambda chosen=chosen: from_file(chosen))
+        theirs, other = timed(lambda chosen=chosen: by_nilearn(chosen))
+        job = f"File to t maps, smoothed, {len(chosen)} model{'s' * (len(chosen) > 1)}"
+        rows.append(Row(job, ours, "s", "nilearn", theirs, 2, _agreement(own, other)))
+    return rows
+
+
+def _agreement(own: np.ndarray, other: np.ndarray) -> str:
+    return f"t differs by {np.abs(own - other).mean():.1g} on average"
+
+
+def realignment(bids: Path, runs: list[Run], folder: Path) -> Row:
+    def prepare(name: str) -> list[Run]:
+        return prepared_runs(bids, folder / name, space="native", workers=Workers(1, quiet=True))
+
+    def by_afni() -> None:
+        run = runs[0]
+        assert run.slice_times is not None
+        np.savetxt(folder / "times.1D", run.slice_times)
+        for command in (
+            ["3dTshift", "-tpattern", "@times.1D", "-prefix", "timed.nii", str(run.path)],
+            ["3dvolreg", "-cubic", "-prefix", "aligned.nii.gz", "timed.nii"],
+        ):
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+    prepare("compiling")
+    row = Row(
+        "Slice timing and realignment, file to file, a run",
+        timed(lambda: prepare("timed"))[0] / len(runs),
+        "s",
+    )
+    if shutil.which("3dvolreg") and shutil.which("3dTshift"):
+        return Row(row.job, row.ours, "s", "3dTshift, 3dvolreg", timed(by_afni)[0], 2)
+    return row
+
+
+def normalisation(run: Run, folder: Path) -> list[Row]:
+    os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
+    import ants
+
+    assert run.t1 is not None
+    epi, t1 = (
+        run.load()[0][..., :8].mean(axis=3),
+        Image(read_voxels(run.t1), open_image(run.t1).affine),
+    )
+    standard = Image(*atlas.template("t1"))
+    brain = atlas.brain_mask(standard.values.shape, standard.affine)
+
+    def correlation(values: np.ndarray) -> float:
+        return np.corrcoef(np.nan_to_num(values[brain]), standard.values[brain])[0, 1]
+
+    alone_seconds, alone = timed(lambda: epi_to_mni(epi, run.affine))
+    ours, found = timed(lambda: epi_to_mni_by_t1(epi, run.affine, t1.values, t1.affine))
+    points = standard.points()
+    apart = np.linalg.norm(alone.to_native(points[brain]) - found.to_native(points[brain]), axis=1)
+
+    def for_ants(image: Image, name: str) -> "ants.ANTsImage":
+        nib.save(nib.Nifti1Image(image.values, image.affine), folder / name)
+        return ants.image_read(str(folder / name))
+
+    # The peer is handed a T1 already stripped of its skull, by our result.
+    in_epi = nib.affines.apply_affine(
+        found.matrix @ np.linalg.inv(found.anatomy_matrix), t1.points()
+    )
+    stripped = t1.like(t1.values * (standard.like(brain).at(found.to_mni(in_epi)) > 0.1))
+    fixed, moving = for_ants(standard, "fixed.nii"), for_ants(stripped, "moving.nii")
+    theirs, result = timed(
+        lambda: ants.registration(fixed, moving, "SyN", outprefix=f"{folder}/syn", random_seed=1)
+    )
+    warped = ants.apply_transforms(fixed, for_ants(t1, "t1.nii"), result["fwdtransforms"]).numpy()
+    note = (
+        f"correlation with the template {correlation(t1.at(found.to_anatomy(points))):.2f}, "
+        f"against {correlation(warped):.2f}"
+    )
+    return [
+        Row("T1 to MNI, with stripping and coregistration", ours, "s", "ANTs SyN", theirs, 2, note),
+        Row("EPI alone to MNI", alone_seconds, "s", note=f"{apart.mean():.1f} mm from the T1's"),
+    ]
+
+
+def measure() -> list[Row]:
+    bids = Path(os.environ["VOXLOOP_TEST_DATA"]) / "pydecnef"
+    runs = find_runs(bids)
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
+        folder = Path(name)
+        return [*models(runs[0]), realignment(bids, runs, folder), *normalisation(runs[0], folder)]
+
+
+if __name__ == "__main__":
+    show(measure())
