@@ -33,7 +33,8 @@ _SOURCES = {
     ),
 }
 _CERTAINTY = {1: 1.0, 2: 0.3}  # by the number of suitcases; 0 for more
-_KNOWING, _SEARCH, _CHOICE = 0.16, 0.3, 0.6
+# Sized so that 20 people give an unbiased AUC of about 0.8 without visual cortex.
+_KNOWING, _SEARCH, _CHOICE = 0.133, 0.3, 0.6
 _ANY_SUITCASES, _TRIAL_NOISE = 0.15, 0.1
 
 
@@ -53,5 +54,5 @@ class SuitcaseEffects(Effects):
 
     def brightness(self, row: Row) -> float:
         if row["event"] == "suitcases":
-            return 0.45 + 0.08 * row["suitcases"]
+            return 0.55 + 0.045 * row["suitcases"]  # a weak confound, in both groups
         return 0.8 + 0.03 * row["guards"] if row["event"] == "search" else 0.5
