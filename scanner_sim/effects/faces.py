@@ -52,8 +52,9 @@ _SIZES = {
     "familiarity": (0.15, 0.32, 0.55),
     "recollection": (0.03, 0.22, 0.45),
     "history": (0.0, 0.22, 0.33),
-    "priming": (0.0, 0.2, 0.18),
+    "priming": (0.0, 0.2, 0.15),
 }
+_DEEP_ENCODING = 1.3  # rating attractiveness leaves stronger memories than plain study does
 
 
 class FaceEffects(Effects):
@@ -62,8 +63,9 @@ class FaceEffects(Effects):
     def plant(self, rows: Mapping[str, Row], rng: np.random.Generator) -> Iterator[Burst]:
         row = rows["face"]
         old, rating = row["trial_type"] == "old", row["response"]
+        depth = _DEEP_ENCODING if self.paradigm.name == "faces-implicit" else 1.0
         units = {
-            "familiarity": _FAMILIARITY.get(rating, 0.0),
+            "familiarity": depth * _FAMILIARITY.get(rating, 0.0),
             "recollection": rating == "r_old",
             "history": old and row["felt"] == "old",
             "priming": old and row["judgement"] == "gender",

@@ -15,7 +15,7 @@ from voxcore.learning import ridge
 from voxcore.learning.ridge_kernel import descend
 from voxcore.learning.splits import Splits, class_targets
 
-TOLERANCE = 3e-4  # in logits
+TOLERANCE = 1e-4  # in logits
 ITERATIONS = 150
 SINGLE_PRECISION_SCALES = (0.1, 1e5)  # of C times a pattern's mean squared length
 SETS_AT_ONCE = 128  # bounds the decisions held in memory

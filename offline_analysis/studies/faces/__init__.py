@@ -5,6 +5,7 @@ from functools import partial
 from offline_analysis.studies.faces import comparisons, maps, paper, regions, variants
 from offline_analysis.studies.faces.across import across_participants
 from offline_analysis.studies.faces.behaviour import behaviour
+from offline_analysis.studies.faces.live import live_model
 from offline_analysis.studies.faces.settings import (
     EXPERIMENT_1,
     EXPERIMENT_2,
@@ -35,10 +36,17 @@ STUDIES = [
             "classifiers": variants.classifiers,
             "penalty": variants.penalty,
             "voxel-count": variants.voxel_count,
+            "live-model": live_model,
             "searchlight": maps.searchlight,
         },
         options=ExplicitOptions,
-        quick=_QUICK | {"region_repeats": 1, "searchlight_step": 3, "variants": ("hit-vs-cr",)},
+        quick=_QUICK
+        | {
+            "region_repeats": 1,
+            "searchlight_step": 3,
+            "variants": ("hit-vs-cr",),
+            "model_trials": 600,
+        },
         paper_values=paper.EXPLICIT_VALUES,
     ),
     Study(

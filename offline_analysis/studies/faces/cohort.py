@@ -1,8 +1,8 @@
 """The people of a study: their common mask, their usable trials, and their comparisons."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from nibabel.affines import voxel_sizes
 from scipy import ndimage
 
-from offline_analysis.cache import Arrays, Cache
+from offline_analysis.cache import Arrays, Cache, fingerprint
 from offline_analysis.decoding.masks import region_masks, user_mask
 from offline_analysis.decoding.settings import Settings
 from offline_analysis.decoding.trials import Notes
@@ -31,8 +31,9 @@ class Person:
     """Enough to load one person's data in any worker."""
 
     subject: str
-    runs: tuple[Run, ...]
-    recipe: Recipe
+    version: str  # a fingerprint of the runs and the recipe
+    runs: tuple[Run, ...] = field(compare=False)
+    recipe: Recipe = field(compare=False)
     cache_folder: str
 
     def products(self, product: Product) -> list[Arrays]:
@@ -54,8 +55,16 @@ class Problem:
 
     def patterns(self, product: Product = "smoothed") -> np.ndarray:
         """(trials, voxels) float32."""
-        parts = self.person.products(product)
-        return np.concatenate([part["patterns"] for part in parts])[self.rows]
+        load = _remembered_patterns if product == "smoothed" else _all_patterns
+        return load(self.person, product)[self.rows]
+
+
+def _all_patterns(person: Person, product: Product) -> np.ndarray:
+    return np.concatenate([part["patterns"] for part in person.products(product)])
+
+
+# Nearly every analysis starts from these, and reading them can cost more than classifying them.
+_remembered_patterns = lru_cache(maxsize=16)(_all_patterns)  # 37 MB a person
 
 
 @dataclass(frozen=True)
@@ -177,7 +186,8 @@ def _assemble(context: Context) -> Cohort:
             causes = ", ".join(f"{FAULTS[k]} {n}" for k, n in enumerate(counts) if k and n)
             notes.exclude(f"{counts[1:].sum()} of sub-{subject}'s {counts.sum()} trials", causes)
         own = tuple(run for run, _ in usable)
-        people.append(Person(subject, own, recipe, str(context.cache.folder)))
+        version = fingerprint(own, [run.files for run in own], recipe)
+        people.append(Person(subject, version, own, recipe, str(context.cache.folder)))
     return Cohort(people, tables, recipe, regions, notes)
 
 

@@ -14,7 +14,7 @@ from offline_analysis.studies.frame import Context, NotPossible
 from voxcore.learning.ridge import fit_ridge, gram_matrix
 from voxcore.learning.searchlight_spheres import sphere_neighbours
 
-IMPORTANCE_THRESHOLD = 0.0002
+IMPORTANCE_THRESHOLD = 0.0002  # for 23,000 voxels; with fewer, each carries more
 SEARCHLIGHT_THRESHOLD = 0.55
 
 
@@ -45,14 +45,15 @@ def importance(context: Context) -> None:
     results = for_comparisons(
         context, _importance, SUBJECTIVE, C=options.C, repeats=options.repeats
     )
+    threshold = IMPORTANCE_THRESHOLD * 23_000 / cohort(context).recipe.mask.sum()
     for name, people in results.items():
         title = COMPARISONS[name].title
         caption = (
-            f"Figure 2, {title}, published: mean importance beyond ±{IMPORTANCE_THRESHOLD}. "
+            f"Figure 2, {title}, published: mean importance beyond ±{threshold:.2g}. "
             "Activity in warm voxels favours the first class, and in cool ones the second."
         )
         published = stacked(people, "published").mean(axis=0)
-        _save(context, f"{name}_published", published, caption, IMPORTANCE_THRESHOLD)
+        _save(context, f"{name}_published", published, caption, threshold)
         _corrected(context, name, stacked(people, "unbiased"), "mean importance", two_sided=True)
     context.methods(
         "A voxel's importance is the size of its weight times class A's mean activity where "

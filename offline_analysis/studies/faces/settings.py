@@ -95,6 +95,7 @@ class ExplicitOptions(FaceOptions):
     draws: Count = 1  # in place of `repeats`, where one fit is costly
     region_repeats: Count = 20
     across_penalty: PositiveFloat = 10_000.0
+    model_trials: PositiveInt = 1300  # the time to train grows with their cube
     radius: Annotated[float, Field(ge=1, le=10)] = 3.0  # voxels
     searchlight_step: PositiveInt = 1
     searchlights: tuple[str, ...] = MAPPED
