@@ -12,6 +12,7 @@ import numpy as np
 from realtime.sources.slabs import Slab
 
 _WAIT = 2.0  # seconds
+LONGEST_WAIT = 9.0
 _REMEMBERED = 4096
 
 
@@ -39,9 +40,13 @@ class Blanks:
 
 def _wait(slab: Slab, filled: np.ndarray, before: np.ndarray | None) -> float:
     blank = filled == 0
-    if before is None:
-        return _WAIT if blank.sum(axis=0).max() > 1 else 0
     columns, rows, _ = slab.voxels.shape
+    if before is None:
+        most = blank.sum(axis=0).max()
+        noisy = filled.sum() >= 0.9 * columns * np.count_nonzero(filled)
+        if slab.scan.raw and noisy and most > 0.3 * rows:
+            return LONGEST_WAIT
+        return _WAIT if most > 1 else 0
     lost = blank & (before > columns / 4)
     if not lost.any():
         return 0

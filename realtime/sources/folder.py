@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from realtime.sources.base import Notices, ScanMessage, log
-from realtime.sources.blanks import Blanks
-from realtime.sources.formats import read_file
+from realtime.sources.blanks import LONGEST_WAIT, Blanks
+from realtime.sources.formats import SHORTEST_FILE, read_file
 from realtime.sources.formats.parrec import partners
 from realtime.sources.ledger import Ledger
 from realtime.sources.runs import Runs
@@ -36,7 +36,8 @@ class _Unread:
     state: _State  # when last tried
     changed: float
     complete: float
-    retry: float = 0.0
+    retry: float = 0.0  # when to read it again, even if it looks the same
+    rest: float = 0.0  # until when to leave it, so that a huge copy does not hog the reader
 
 
 def _existing(folder: Path) -> str:
@@ -65,6 +66,8 @@ def _report(notices: Notices, reason: Unwanted | Refused) -> None:
 
 
 def _report_broken(notices: Notices, status: Signature) -> None:
+    if 0 < status[0] < SHORTEST_FILE:  # a note, or a lock
+        return
     written = time.strftime("%H:%M:%S", time.localtime(max(status[1], 0) / 1e9))
     text = f"A file of {status[0]} bytes, written at {written}, is unfinished or damaged."
     notices.say(logging.WARNING, f"{text} It is left out unless it changes.")
@@ -165,7 +168,8 @@ class FolderSource:
     def _look(self) -> None:
         now = time.monotonic()
         for path, file in self._unread.items():
-            if now >= file.retry or (now - file.changed < _GIVE_UP and _state(path) != file.state):
+            watched = file.rest <= now < file.changed + _GIVE_UP
+            if now >= file.retry or (watched and _state(path) != file.state):
                 self._queue.append(path)
         changes = self._watcher.changes()
         for path in sorted(changes, key=lambda path: changes[path][1]):
@@ -201,7 +205,9 @@ class FolderSource:
                 raise Incomplete
         except Incomplete:
             # A share may not show that a file has changed, so it is read again in any case.
-            file.retry = now + min(max(unchanged / 4, 0.02), 5)
+            cost = time.monotonic() - now
+            file.rest = now + 5 * cost * (cost > 0.1)
+            file.retry = now + max(min(unchanged / 4, 5), 5 * cost, 0.02)
             if unchanged > _GIVE_UP and state[0] is not None:
                 _report_broken(self._notices, state[0])
             if unchanged > 6 * _GIVE_UP and self._watcher.reachable:
@@ -272,11 +278,10 @@ def _read_all(files: dict[str, Signature], settings: ExportSettings) -> Iterator
     for path in sorted(files):
         try:
             slabs = read_file(Path(path), settings)
-            if not blanks.admit(slabs, unchanged=_GIVE_UP):
+            if not blanks.admit(slabs, unchanged=LONGEST_WAIT):
                 raise Incomplete
         except Incomplete:
-            if not Path(path).name.lower().endswith((".json", ".txt", ".tsv")):
-                _report_broken(notices, files[path])
+            _report_broken(notices, files[path])
         except (Unwanted, Refused) as reason:
             _report(notices, reason)
         else:

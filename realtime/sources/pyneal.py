@@ -98,7 +98,7 @@ class PynealSource:
             self._notices.say(logging.ERROR, str(refusal))
             self._answer(f"refused: {refusal}".encode())
             return []
-        self._runs.add(slab, Arrival(time.time(), now), now)
+        self._runs.add(slab, Arrival(written=0, complete=now), now)
         self._runs.release(now)  # the sender waits, so nothing can be held back
         messages = self._runs.take()
         reply = f"received volIdx {slab.number}".encode()

@@ -223,7 +223,7 @@ class Runs:
         if times is None:
             log.warning(
                 "%s gives no slice times, so slice timing is not corrected. To correct it, set "
-                "slice_order, or slice_times for its %d slices, under [scanner] in the site file.",
+                "slice_order, or slice_times for its %d slices, under [export] in the site file.",
                 scan.title,
                 volume.voxels.shape[2],
             )

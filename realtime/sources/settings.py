@@ -13,7 +13,7 @@ SliceOrder = Literal["ascending", "descending", "interleaved"]
 
 
 class ExportSettings(BaseModel):
-    """The `[scanner]` table of a site file. Where a header gives a value, the header wins."""
+    """The `[export]` table of a site file. Where a header gives a value, the header wins."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -27,20 +27,13 @@ class ExportSettings(BaseModel):
     @classmethod
     def load(cls, site: Path | None = None, **options: Any) -> Self:
         """The site file's settings, overridden by the options that are not None."""
-        table: Any = {}
-        try:
-            if site is not None:
-                table = tomllib.loads(site.read_text(encoding="utf-8-sig")).get("scanner", {})
-        except ValueError as error:
-            raise UserError(f"{site} is not a TOML file in UTF-8: {error}.") from None
-        if not isinstance(table, dict):
-            raise UserError(f"In {site}, write [scanner] on a line above its settings.")
+        table = {} if site is None else _read_table(site)
         try:
             return cls(**table | {key: v for key, v in options.items() if v is not None})
         except ValidationError as error:
             first = error.errors()[0]
             key = str(first["loc"][0])
-            where = f"In {site}, [scanner] {key}" if options.get(key) is None else f"--{key}"
+            where = f"In {site}, [export] {key}" if options.get(key) is None else f"--{key}"
             if key not in cls.model_fields:
                 raise UserError(f"{where} is unknown. {suggest(key, cls.model_fields)}") from None
             raise UserError(f"{where} is {first['input']!r}: {first['msg']}.") from None
@@ -52,6 +45,27 @@ class ExportSettings(BaseModel):
         if self.slice_order is not None:
             return slice_turns(slices, self.slice_order) * tr / slices
         return None
+
+
+def _read_table(site: Path) -> dict[str, Any]:
+    try:
+        tables = _tidy(tomllib.loads(site.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise UserError(f"{site} is not a TOML file in UTF-8: {error}.") from None
+    export, scanner = tables.get("export", {}), tables.get("scanner", {})
+    if not (isinstance(export, dict) and isinstance(scanner, dict)):
+        raise UserError(f"In {site}, write [export] on a line above its settings.")
+    # The console reads the other tables, and the TR serves both.
+    elsewhere = {key for table in tables.values() if isinstance(table, dict) for key in table}
+    if astray := (elsewhere | set(tables)) & set(ExportSettings.model_fields) - {"tr", *export}:
+        raise UserError(f"In {site}, {min(astray)} belongs under [export].")
+    return {"tr": scanner.get("tr")} | export
+
+
+def _tidy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key.lower().replace("-", "_"): _tidy(item) for key, item in value.items()}
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def slice_turns(slices: int, order: SliceOrder) -> np.ndarray:

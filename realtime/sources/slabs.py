@@ -1,5 +1,6 @@
 """What every format is read into: some slices of one volume, and the scan that they belong to."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -38,6 +39,13 @@ class Scan:
     raw: bool = True  # not resampled, so where there was noise there can't be a blank slice
     person: str = field(default="", repr=False)
     sidecar: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        sound = 0 < self.echoes <= MAX_ECHOES and (
+            self.slices is None or 0 < self.slices <= MAX_SLICES
+        )
+        if not (sound and 0 <= self.tr < math.inf):
+            raise Refused(f"{self.title} states an impossible TR, or number of slices or echoes.")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class _Folder:
     folders: set[str] = field(default_factory=set)
     stamp: int = -1
     changed: float = -_ACTIVE
-    next_listing: float = 0.0
+    next_listing: float = 0.0  # unless its time changes first
     successor: str | None = None  # the name that the next file probably has
 
 
@@ -70,8 +70,8 @@ class Watcher:
                 break
             if now - folder.changed > _ACTIVE and path != self._root:
                 self._active.pop(path, None)
-            elif now >= folder.next_listing and (
-                self._has_changed(path, folder) or now - folder.changed < _COARSE_CLOCK
+            elif self._has_changed(path, folder) or (
+                folder.next_listing <= now < folder.changed + _COARSE_CLOCK
             ):
                 self._list(path)
         for which, sweep in enumerate(self._sweeps):
@@ -110,6 +110,8 @@ class Watcher:
         current = signature(f"{path}{os.sep}{name}")
         if current is None or current == folder.files.get(name):
             return False
+        if not os.path.isfile(f"{path}{os.sep}{name}"):  # noqa: PTH113
+            return False
         folder.files[name] = self._found[f"{path}{os.sep}{name}"] = current
         return True
 
@@ -133,13 +135,12 @@ class Watcher:
         # An empty folder may be a share that has dropped out, and will be back with its files.
         if names and len(names) - len(new) < len(folder.files) + len(folder.folders):
             self._forget(path, folder, names)
-        folder.next_listing = start + min((time.monotonic() - start) / _SHARE / 2, 0.5)
+        folder.next_listing = start + min((time.monotonic() - start) / _SHARE, 1)
         for name in sorted(new):
             child = f"{path}{os.sep}{name}"
             if name.startswith("."):  # a copy in progress, or the desktop's own file
                 continue
-            if os.path.isfile(child):  # noqa: PTH113
-                self._note(path, folder, name)
+            if self._note(path, folder, name):
                 folder.successor = name
             elif os.path.isdir(child) and not self._loops(child):  # noqa: PTH112
                 folder.folders.add(name)

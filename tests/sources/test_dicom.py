@@ -177,7 +177,8 @@ def test_instance_numbers_do_not_count(data, tmp_path, name):
         ({"ImageType": ["ORIGINAL", "PRIMARY", "P", "ND", "MOSAIC"]}, "phase"),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "DIFFUSION", "MOSAIC"]}, "diffusion"),
         ({"ImageType": ["DERIVED", "PRIMARY", "M", "MOSAIC"]}, "derived"),
-        ({"SeriesDescription": "localizer"}, "localiser"),
+        ({"SeriesDescription": "Scout", "ImageType": "M", "ScanningSequence": "GR"}, "localiser"),
+        ({"MRAcquisitionType": "3D", "RepetitionTime": 50}, "--tr"),
         ({"SeriesDescription": "bold_SBRef"}, "single-band"),
         ({"ImageOrientationPatient": None}, "never guessed"),
         ({"ImageOrientationPatient": [1, 0, 0, 1, 0, 0]}, "never guessed"),
@@ -190,6 +191,11 @@ def test_other_series_in_the_folder_are_named_and_left(data, tmp_path, caplog, a
     copy(paths, tmp_path / "raw")
     assert_matches(converted(tmp_path), reference(data, "b17_ax_int35"))
     assert sum(remark in message for message in caplog.messages) == 1
+
+
+def test_functional_localiser_is_a_run(data, tmp_path):
+    altered(files(data, "b17_ax_int35"), tmp_path, SeriesDescription="face_localizer")
+    assert len(volumes(converted(tmp_path))) == 2
 
 
 def test_motion_corrected_series_on_request(data, tmp_path):

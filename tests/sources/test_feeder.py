@@ -84,7 +84,7 @@ def test_nothing_identifying_leaves(data, export, state, service, start_feeder):
     person = {"PatientName": "Quillfeather^Zed", "PatientID": "ID90210"}
     person |= {"PatientBirthDate": "19570813", "ProtocolName": "Quillfeather task"}
     paths = files(data, "b17_ax_int35")
-    altered(paths, folder / "a", SeriesDescription="Quillfeather localizer", **person)
+    altered(paths, folder / "a", SeriesDescription="Quillfeather_SBRef", **person)
     altered(paths, folder / "b", ImageOrientationPatient=None, **person)
     altered(paths, folder / "c", SpecificCharacterSet="Quillfeather", **person)
     write_t1(data, folder / "d", **person)

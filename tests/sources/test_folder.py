@@ -79,6 +79,14 @@ def test_file_of_full_length_that_is_half_filled(data, export, watch, name, last
     assert_as_converted(watching.messages, raw(data, name))
 
 
+def test_first_file_of_a_run_that_is_half_filled(data, export, watch):
+    watching, path = watch(), files(data, "b17_ax_int35")[0]
+    (export / path.name).write_bytes(path.read_bytes()[:-99_999] + bytes(99_999))
+    assert watching.run(8) == []
+    copy([path], export)
+    assert indices(watching.run()) == [0]
+
+
 def test_zeroed_background_delays_only_the_first_volume(data, export, watch, tmp_path):
     def mask(dataset):
         image = dataset.pixel_array.copy()

@@ -64,7 +64,9 @@ def test_par_and_dicom_of_one_scan_agree_on_left_and_right(data, tmp_path):
 
 def test_slice_times_from_the_site_file(data, tmp_path):
     site = tmp_path / "site.toml"
-    site.write_text('[scanner]\nslice_order = "interleaved"\n', encoding="utf-8-sig")
+    site.write_text(
+        '[scanner]\ndummy_volumes = 2\n[Export]\nSlice-order = "Interleaved"', encoding="utf-8-sig"
+    )
     settings = ExportSettings.load(site).model_dump()
     times = converted(raw(data, "r5_phantom"), **settings)[0].series.slice_times
     np.testing.assert_allclose(times, np.array([0, 5, 1, 6, 2, 7, 3, 8, 4]) * 2 / 9)
@@ -73,10 +75,11 @@ def test_slice_times_from_the_site_file(data, tmp_path):
 @pytest.mark.parametrize(
     ("text", "remark"),
     [
-        ("[scanner]\nslice_time = [0]", "Did you mean 'slice_times'"),
-        ("[scanner]\ntr = 2000", "tr is 2000"),
-        ("[scanner\n", "not a TOML file"),
-        ("scanner = 3", "on a line above"),
+        ("[export]\nslice_time = [0]", "Did you mean 'slice_times'"),
+        ("[export]\ntr = 2000", "tr is 2000"),
+        ("[export\n", "not a TOML file"),
+        ("[scanner]\nslice_order = 'ascending'", "belongs under"),
+        ("export = 3", "on a line above"),
     ],
 )
 def test_bad_site_file(tmp_path, text, remark):

@@ -23,7 +23,7 @@ class ScannerOptions:
     Parameters
     ----------
     site
-        A site file, whose [scanner] table may hold these options.
+        A site file, whose [export] table may hold these options.
     tr
         Seconds between volumes.
     slice_order

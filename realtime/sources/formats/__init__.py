@@ -11,6 +11,7 @@ from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Incomplete, Refused, Slab, Unwanted
 
 MAX_FILE_BYTES = 1 << 32
+SHORTEST_FILE = 400  # bytes
 _HEAD_BYTES = 1024
 
 # These quote header values, the patient's among them, when they find one odd.
@@ -34,6 +35,6 @@ def read_file(path: Path, settings: ExportSettings) -> list[Slab]:
     except Exception:  # a parser that meets half a file can fail in any way
         raise Incomplete from None
     # Too short to tell, or space that was set aside and is yet to be filled.
-    if len(head) < 400 or not any(head):
+    if len(head) < SHORTEST_FILE or not any(head):
         raise Incomplete
     raise Unwanted

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from nibabel.parrec import PARRECHeader, parse_PAR_header
 
-from realtime.sources.formats.vendor import LOCALISER, T1_NAME
+from realtime.sources.formats.vendor import LOCALISER, SHORTEST_3D_TR, T1_NAME
 from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Incomplete, Refused, Scan, Slab, Unwanted, person_of
 
@@ -88,14 +88,16 @@ def _displayed_values(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def _scan(general: dict[str, Any], path: Path, is_dump: bool, settings: ExportSettings) -> Scan:
     title = "The PAR/REC dump" if is_dump else f"Series {general['acq_nr']}"
     description = f"{general['protocol_name']} {general['tech']}"
-    if general["diffusion"] or LOCALISER.search(description):
-        raise Unwanted(f"{title} is passed over: it is a localiser or a diffusion scan.")
     functional = is_dump or general["max_dynamics"] > 1 or general["epi_factor"] > 1
+    if general["diffusion"] or (not functional and LOCALISER.search(description)):
+        raise Unwanted(f"{title} is passed over: it is a localiser or a diffusion scan.")
     if not functional and not (general["scan_mode"] == "3D" and T1_NAME.search(description)):
         raise Unwanted(f"{title} is passed over: it is neither a functional run nor a 3D T1.")
     tr = float(general["repetition_time"][0]) / (1 if is_dump and _in_seconds(general) else 1000)
+    if general["scan_mode"] == "3D" and tr < SHORTEST_3D_TR:
+        tr = 0
     if functional and not (tr or settings.tr):
-        raise Refused(f"{title} gives no repetition time. State it with --tr SECONDS.")
+        raise Refused(f"{title} gives no time between volumes. State it with --tr SECONDS.")
     examination = general["exam_date"]
     person = person_of(general["patient_name"], "", "", examination)
     # An anonymised header may have no date, and then only the file's place tells runs apart.

@@ -24,7 +24,7 @@ class Philips(Vendor):
         return self.header.text(_TECHNIQUE).upper().startswith("DWI") or super().is_diffusion()
 
     def is_t1(self) -> bool:
-        return (self.is_3d and self.header.text(_TECHNIQUE).startswith("T1")) or super().is_t1()
+        return (self.is_3d and self.header.text(_TECHNIQUE).startswith("T1TFE")) or super().is_t1()
 
     def slices(self) -> int:
         return self.header.binary(_SLICES, "i4")

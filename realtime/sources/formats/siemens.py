@@ -62,7 +62,7 @@ class Siemens(Vendor):
 
     def check_wanted(self, functional: bool) -> None:
         comments = self.header.text("ImageComments")
-        if "SBREF" in self.description.upper() or "Single-band reference" in comments:
+        if self.description.upper().endswith("SBREF") or "Single-band reference" in comments:
             raise self.unwanted("a single-band reference")
         corrected = "MOCO" in self.image_type or "MoCoSeries" in self.description
         if functional and corrected != self.settings.motion_corrected:

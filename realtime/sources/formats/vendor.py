@@ -8,11 +8,13 @@ import numpy as np
 
 from realtime.sources.formats.fields import Fields
 from realtime.sources.settings import ExportSettings
-from realtime.sources.slabs import MAX_ECHOES, Refused, Scan, Unwanted, person_of
+from realtime.sources.slabs import Refused, Scan, Unwanted, person_of
+from voxcore.wire.messages import MAX_VOLUMES
 
 LOCALISER = re.compile(r"locali[sz]er|scout|survey|smartbrain|3.?plane", re.IGNORECASE)
 T1_NAME = re.compile(r"(?<![a-z])t1(?!\d)|mp.?rage|bravo|spgr", re.IGNORECASE)
 _NOT_MAGNITUDE = {"P", "R", "I", "PHASE", "REAL", "IMAGINARY", "PHASE MAP"}
+SHORTEST_3D_TR = 0.25  # seconds; less is the time between excitations, not between volumes
 _NOT_BOLD = {"DIFFUSION", "ASL", "PERFUSION", "ADC"}
 
 
@@ -25,34 +27,40 @@ class Vendor:
         self.header = header
         self.settings = settings
         self.title = f"Series {header.integer('SeriesNumber')}"
-        self.description = f"{header.text('SeriesDescription')} {header.text('ProtocolName')}"
+        self.description = header.text("SeriesDescription") or header.text("ProtocolName")
         self.image_type = set(header.words("ImageType"))
         self.is_3d = header.text("MRAcquisitionType") == "3D"
 
     def scan(self) -> Scan:
         """Raises `Unwanted` unless this is a functional run or a T1."""
         header = self.header
-        if LOCALISER.search(self.description) or "LOCALIZER" in self.image_type:
+        functional = self.is_functional()
+        # A functional localiser is a run like any other, whatever its name.
+        if "LOCALIZER" in self.image_type or (
+            not functional and LOCALISER.search(self.description)
+        ):
             raise self.unwanted("a localiser")
         if self.image_type & _NOT_BOLD or self.is_diffusion():
             raise self.unwanted("a diffusion or perfusion scan")
-        functional = self.is_functional()
         self.check_wanted(functional)
         if not functional and not self.is_t1():
             raise self.unwanted("neither a functional run nor a 3D T1")
         person = person_of(
             *map(header.text, ("PatientName", "PatientID", "PatientBirthDate", "StudyInstanceUID"))
         )
-        tr = self.tr() or self.settings.tr
+        per_partition = self.is_3d and self.tr() < SHORTEST_3D_TR
+        tr = (not per_partition and self.tr()) or self.settings.tr
         if functional and not tr:
-            raise Refused(f"{self.title} gives no repetition time. State it with --tr SECONDS.")
+            raise Refused(
+                f"{self.title} gives no time between volumes. State it with --tr SECONDS."
+            )
         return Scan(
             key=f"{self.key()}|{person}",
             title=self.title,
             tr=round(tr or 0, 6),
             slices=self.slices() or None,
-            echoes=min(self.echoes() or 1, MAX_ECHOES) if functional else 1,
-            volumes=self.volumes() or None,
+            echoes=(self.echoes() or 1) if functional else 1,
+            volumes=self.volumes() if 0 < self.volumes() <= MAX_VOLUMES else None,
             multiband=self.multiband(),
             anatomical=not functional,
             raw=not self.settings.motion_corrected,
