@@ -30,7 +30,7 @@ PAUSE = 0.02  # s between volumes
 
 
 def afni(folder: Path, data: np.ndarray, affine: np.ndarray) -> tuple[float, np.ndarray]:
-    """3dvolreg with its defaults: ms a volume, start-up and base volume left out, and its motion."""
+    """3dvolreg with its defaults: ms a volume, not counting start-up, and its motion."""
 
     def realign(volumes: int) -> float:
         nib.save(nib.Nifti1Image(data[..., :volumes], affine), folder / "in.nii")

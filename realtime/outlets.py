@@ -1,5 +1,6 @@
 """Other ways out for results: the terminal, UDP and Lab Streaming Layer."""
 
+import contextlib
 import math
 import socket
 import sys
@@ -32,7 +33,10 @@ class Terminal:
 
     def _print_all(self) -> None:
         encoding = sys.stdout.encoding
-        with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:
+        with (
+            contextlib.suppress(OSError),  # nobody is reading any more
+            open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out,
+        ):
             while (line := self._lines.get()) is not None:
                 out.write(f"{line}\n".encode(encoding, "replace"))
 

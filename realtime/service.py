@@ -1,6 +1,5 @@
 """The live service: write each message down, decode, publish, sync, acknowledge."""
 
-import gc
 import logging
 import shutil
 import threading
@@ -45,8 +44,10 @@ class Service:
         regions: Masks | None = None,
         subject: str | None = None,
         session: str | None = None,
+        reports: bool = True,
     ) -> None:
         self.after_step: list[Callable[[Monitor], None]] = []  # for work that can wait
+        self._reports = reports
         with ExitStack() as stack:
             self.receiver = stack.enter_context(Receiver(listen, keys))
             self.publisher = Publisher(self.receiver.listener, self.receiver.address, publish)
@@ -70,7 +71,6 @@ class Service:
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop` is set."""
-        gc.freeze()  # a full collection over the imported libraries would take tens of ms
         with threadpool_limits(1):  # waking other threads costs more than these products do
             while not stop.is_set():
                 self.step()
@@ -147,4 +147,5 @@ class Service:
             if (error := job.exception()) is not None:
                 log.warning("%s could not be written: %s", path.name, error)
 
-        self._background.submit(write_run_report, path).add_done_callback(complain)
+        if self._reports:
+            self._background.submit(write_run_report, path).add_done_callback(complain)

@@ -11,7 +11,8 @@ from nibabel.affines import apply_affine, voxel_sizes
 from voxcore import atlas
 from voxcore.bids.images import open_image, read_voxels
 from voxcore.errors import UserError
-from voxcore.imaging import Realigner, brain_mask, resample
+from voxcore.imaging import Realigner, resample
+from voxcore.imaging.anatomy import Image, epi_brain
 from voxcore.imaging.masks import THIN
 from voxcore.imaging.realign import FWHM, finite
 
@@ -34,7 +35,7 @@ class Grid:
         """The brain in MNI space, for a model that serves many people."""
         shape, affine = atlas.mni_grid(_MNI_MM)
         grid = cls(atlas.brain_mask(shape, affine), affine, fwhm, in_mni=True)
-        return grid.keeping(~_in_regions(grid.coordinates, exclude))
+        return grid.keeping(~in_regions(grid.coordinates, exclude))
 
     @classmethod
     def of_brain(cls, reference: np.ndarray, affine: np.ndarray, fwhm: float = FWHM) -> Self:
@@ -45,7 +46,7 @@ class Grid:
         to_voxels = np.diag([*stride, 1])
         coarse = tuple(((shape - 1) // stride).astype(int) + 1)
         whole = cls(np.ones(coarse, bool), affine @ to_voxels, fwhm)
-        return whole.keeping(inside(brain_mask(reference), affine, whole.coordinates))
+        return whole.keeping(inside(epi_brain(Image(reference, affine)), affine, whole.coordinates))
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -100,7 +101,7 @@ class Space:
                 from voxcore.imaging.registration import epi_to_mni
 
                 standard = epi_to_mni(reference, affine).to_mni(standard)
-            grid = grid.keeping(~_in_regions(standard, exclude))
+            grid = grid.keeping(~in_regions(standard, exclude))
         return cls(grid, reference, affine, grid.coordinates)
 
     @classmethod
@@ -131,7 +132,8 @@ def inside(mask: np.ndarray, affine: np.ndarray, points: np.ndarray) -> np.ndarr
     return in_view & (resample(mask, voxels, cubic=False) > 0.5)
 
 
-def _in_regions(points: np.ndarray, regions: tuple[str, ...]) -> np.ndarray:
+def in_regions(points: np.ndarray, regions: tuple[str, ...]) -> np.ndarray:
+    """Which of the (n, 3) points in MNI mm lie in or near these atlas regions."""
     if not regions:
         return np.zeros(len(points), bool)
     shape, affine = atlas.mni_grid(2)

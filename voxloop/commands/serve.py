@@ -1,5 +1,6 @@
 """`voxloop serve` and `voxloop keys`."""
 
+import gc
 import time
 from pathlib import Path
 from typing import Annotated
@@ -132,6 +133,7 @@ def serve(
             else:
                 source = PynealSource(pyneal or "", scanner.settings())
             stack.enter_context(running.feeding(service, source, keys))
+        gc.freeze()  # a full collection over the imported libraries would take tens of ms
         terminal.write(ready)
         service.run(stop)
 

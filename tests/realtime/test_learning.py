@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from realtime.learning import Learner
+from realtime.presets import Question
+from scanner_sim import Participant, write_cohort
+from tasks.schedule import Options
+from tests import heads
+from tests.realtime.rig import NAME, alarms, messages, of_kind, send, serving, table
+from voxcore.bids import find_runs
+from voxcore.bids.names import RunName
+from voxcore.live.model import Model
+from voxcore.live.training import train
+
+
+def learner(out):
+    return Learner(out, Question(("a", "b")), None, 0.8)
+
+
+def test_a_trial_is_predicted_before_it_is_learnt_from(tmp_path):
+    first, (data, rows) = heads.run(1), heads.run(2)
+    swapped = [row | {"trial_type": "ba"["ab".index(row["trial_type"])]} for row in rows]
+    one, again = replace(NAME, run=1), replace(NAME, take=2)
+    with serving(tmp_path, learner(tmp_path)) as service:
+        send(service.sender, *messages(*first, one), *messages(*first, one))
+        assert not of_kind(service, "trial")  # a second take must not be decoded by the first
+        send(service.sender, *messages(data, rows))
+    with serving(tmp_path, learner(tmp_path)) as service:
+        send(service.sender, *messages(data, swapped))
+    honest, misled = table(tmp_path, "decoded"), table(tmp_path, "decoded", again)
+    assert (honest["prediction"] == honest["truth"]).mean() > 0.9
+    pd.testing.assert_series_equal(honest["probability_a"], misled["probability_a"])
+    assert Model.load(tmp_path / "sourcedata/models/sub-01_task-test.model").participant == "01"
+
+
+def test_evidence_adds_up_over_showings_and_runs(model, tmp_path):
+    asking = replace(model, preset=replace(model.preset, item_column="question"))
+    names = replace(NAME, run=1), replace(NAME, run=2)
+    for name in names:
+        data, rows = heads.run(name.run, effect=0.5)
+        rows = [row | {"question": f"is it {row['trial_type']}?"} for row in rows]
+        with serving(tmp_path, asking) as service:
+            send(service.sender, *messages(data, rows, name))
+    trials = pd.concat([table(tmp_path, "decoded", name) for name in names]).query("truth == 'a'")
+    odds = np.cumprod(trials["probability_a"] / trials["probability_b"])
+    assert list(trials["repeats"]) == list(range(1, len(trials) + 1))
+    expected = np.maximum(odds, 1) / (1 + odds)
+    np.testing.assert_allclose(trials["accumulated_probability"], expected, rtol=1e-5)
+
+
+def test_a_model_of_other_people_is_registered_to_a_new_head(tmp_path):
+    design = {"effect": 8, "options": Options(runs=1, trials=24)}
+    write_cohort("faces", tmp_path / "others", ["01", "02", "03"], space="mni", **design)
+    model = train(find_runs(tmp_path / "others"), Question(label_column="felt").preset("faces"))
+    assert model.participant is None and model.about["left_out"] == "person"
+    run, name = Participant("faces", "04", **design).run(1), RunName("04", "faces", 1)
+    rows = run.events.astype(object).where(run.events.notna(), None).to_dict("records")
+    with serving(tmp_path / "out", model) as service:
+        send(service.sender, *messages(run.data, rows, name, run.affine))
+    trials = table(tmp_path / "out", "decoded", name).dropna(subset="truth")
+    assert len(trials) >= 20 and (trials["prediction"] == trials["truth"]).mean() >= 0.75
+    assert "misaligned" not in alarms(service)

@@ -1,0 +1,131 @@
+"""Everything that listens to one real `voxloop serve`."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from realtime.feedback import Feedback
+from tests import heads
+from tests.realtime.rig import messages, send, serving, table, tell
+from tests.tasks.bench import x_server
+from voxcore.wire import Sender
+from voxcore.wire.security import make_keys
+from voxloop.processes import Command
+
+ANYWHERE = "tcp://127.0.0.1:0"
+
+
+def test_the_dashboard_follows_a_run_and_catches_up_after_a_reload(model_file, tmp_path):
+    data, rows = heads.run(9)
+    task, volumes, ends = messages(data, rows, volumes=70)
+    token, errors, fetched = "a-long-enough-secret", [], []
+    serve = ("serve", "--out", tmp_path, "--model", model_file, "--listen", ANYWHERE)
+    with Command(*serve, "--http", 0, "--token", token) as service, sync_playwright() as playwright:
+        address, _, url = tell(service)
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(url.replace("?", "results?"))
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_page()
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: fetched.append(request.url))
+        expect.set_options(timeout=60_000)
+        page.goto(url.replace("TOKEN", token))
+        expect(page.locator("#status")).to_contain_text("Waiting for the first volume")
+        with Sender(address) as sender:
+            send(sender, task, volumes[:30], volumes[31:40])
+            expect(page.locator("#alarms")).to_contain_text("Volume 30 has not come")
+            expect(page.locator("#progress")).to_have_text("Volume 40 of 70")
+            expect(page.locator("#status")).to_have_class("alarm")
+            expect(page.locator("#map-key")).to_contain_text("decoder weights")
+            send(sender, volumes[40:], ends)
+        page.reload()
+        expect(page.locator("#trial-chart circle")).to_have_count(len(rows))
+        expect(page.locator("#accuracy")).to_have_text("100%")
+        expect(page.locator("#auc")).to_contain_text("1.00")
+        middle = "canvas => canvas.getContext('2d').getImageData(48, 48, 1, 1).data[1]"
+        assert page.locator("canvas").first.evaluate(middle) > 50
+        service.interrupt()
+        expect(page.locator("#status")).to_contain_text("No connection")
+        service.wait()
+    assert not errors and all(each.startswith(url.partition("?")[0]) for each in fetched)
+
+
+def test_the_dashboard_stays_on_loopback_without_a_token(tmp_path):
+    serve = ("serve", "--out", tmp_path, "--listen", ANYWHERE, "--http", 0)
+    with Command(*serve, "--http-host", "0.0.0.0") as service:
+        assert "16 characters" in service.expect("--token")
+
+
+def test_feedback_udp_and_lsl_carry_the_same_results(model_file, tmp_path, monkeypatch):
+    settings = tmp_path / "lsl.cfg"
+    settings.write_text(
+        "[ports]\nIPv6 = disable\n[multicast]\nResolveScope = machine\nListenAddress = 127.0.0.1\n"
+    )
+    monkeypatch.setenv("LSLAPICFG", str(settings))
+    import pylsl
+
+    data, rows = heads.run(9, volumes=24)
+    region = np.zeros(heads.SHAPE, np.uint8)
+    region[9:15, 9:15, 6:12] = 1
+    nib.save(nib.Nifti1Image(region, heads.AFFINE), tmp_path / "middle.nii.gz")
+    data[7:17, 7:17, 4:14, 20] += 20
+    make_keys(keys := tmp_path / "keys")
+    name, udp = uuid.uuid4().hex, socket.socket(type=socket.SOCK_DGRAM)
+    udp.bind(("127.0.0.1", 0))
+    udp.settimeout(60)
+    with (
+        udp,
+        Command(
+            *("serve", "--out", tmp_path / "out", "--model", model_file, "--listen", ANYWHERE),
+            *("--udp", f"127.0.0.1:{udp.getsockname()[1]}", "--lsl", name, "--keys", keys),
+            *("--regions", tmp_path / "middle.nii.gz"),
+        ) as service,
+    ):
+        address = tell(service)[0]
+        inlet = pylsl.StreamInlet(pylsl.resolve_byprop("name", name, timeout=60)[0])
+        inlet.open_stream(60)
+        with Feedback(address, keys, 60) as feedback, Sender(address, keys) as sender:
+            send(sender, *messages(data, rows))
+            results = []
+            while not results or results[-1]["kind"] != "run_end":
+                results += feedback.poll(60)
+        assert feedback.trial["onset"] == rows[-1]["onset"] and feedback.volume["volume"] == 23
+        datagrams = iter(lambda: json.loads(udp.recv(65536)), results[-1])
+        assert [each for each in datagrams if each.get("stream")] == [
+            each for each in results[:-1] if each.get("stream")
+        ]
+        samples = np.array([inlet.pull_sample(60)[0] for _ in range(24)])
+        inlet.close_stream()
+    volumes = table(tmp_path / "out", "volumes")
+    columns = ["volume", "framewise_displacement", "probability_a", "probability_b", "mean_middle"]
+    np.testing.assert_allclose(samples[:, :5], volumes[columns], rtol=1e-6)
+    assert volumes["mean_middle"][10] == pytest.approx(data[..., 10][region > 0].mean(), rel=0.01)
+    assert volumes["change_middle"][20] == pytest.approx(2, abs=0.5)
+
+
+def test_the_example_display_shows_each_answer(model, tmp_path):
+    data, rows = heads.run(9, volumes=24)
+    script = Path(__file__).parents[2] / "examples" / "feedback_display.py"
+    with serving(tmp_path, model) as service, x_server() as display:
+        command = [sys.executable, script, service.receiver.address, "a"]
+        environment = os.environ | {"DISPLAY": display, "PSYCHOPYNOPACKAGES": "1"}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as shown:
+            assert any(line.startswith("ready") for line in shown.stdout)
+            send(service.sender, *messages(data, rows))
+            output = shown.communicate(timeout=120)[0]
+    assert shown.returncode == 0
+    assert all(f"{row['onset']:.1f} s: {row['trial_type']}" in output for row in rows)

@@ -1,0 +1,84 @@
+"""Other voxloop commands, run as separate processes."""
+
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from voxcore.errors import UserError
+
+_WINDOWS_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+
+
+class Command:
+    """A running `voxloop` command. Each line of its output is given to `echo`."""
+
+    def __init__(self, *arguments: object, echo: Callable[[str], None] = lambda _: None) -> None:
+        self.name = str(arguments[0])
+        self.process = subprocess.Popen(
+            [sys.executable, "-X", "utf8", "-u", "-m", "voxloop", *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            creationflags=_WINDOWS_GROUP,
+        )
+        self._lines: SimpleQueue[str | None] = SimpleQueue()
+        self._last_lines: deque[str] = deque(maxlen=15)
+        self._reader = threading.Thread(target=self._read, args=(echo,), daemon=True)
+        self._reader.start()
+
+    def expect(self, text: str, timeout: float = 240) -> str:
+        """The next line that contains `text`."""
+        try:
+            while (line := self._lines.get(timeout=timeout)) is not None:
+                if text in line:
+                    return line
+        except Empty:
+            pass
+        raise self._failure(f"never said '{text}'")
+
+    def press_enter(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write("\n")
+        self.process.stdin.flush()
+
+    def wait(self) -> None:
+        """Wait for it to succeed."""
+        code = self.process.wait()
+        self._reader.join(timeout=5)
+        if code:
+            raise self._failure("failed")
+
+    def interrupt(self) -> None:
+        """As Ctrl-C does."""
+        self.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.interrupt()
+        try:
+            self.process.wait(timeout=60)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+        if self.process.stdin is not None:
+            self.process.stdin.close()
+
+    def _read(self, echo: Callable[[str], None]) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as lines:
+            for line in map(str.rstrip, lines):
+                self._last_lines.append(line)
+                echo(line)
+                self._lines.put(line)
+        self._lines.put(None)
+
+    def _failure(self, what: str) -> UserError:
+        return UserError("\n".join([f"`voxloop {self.name}` {what}. It said:", *self._last_lines]))
