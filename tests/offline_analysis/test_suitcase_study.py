@@ -171,6 +171,17 @@ def test_a_run_that_stopped_mid_trial_keeps_its_events(bids, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "change", [lambda events: events[:0], lambda events: events.assign(response=np.nan)]
+)
+def test_a_run_with_no_trial_or_no_answer_does_not_stop_the_study(bids, tmp_path, change):
+    copy = edited(bids, tmp_path, "01", change)
+    trials = read_trials(find_runs(copy, space="mni")[0])
+    assert not any((model_events(model, trials)["trial_type"] == "yes").any() for model in MODELS)
+    results = run_study(copy, tmp_path / "out", ["behaviour-anova", "choice"])
+    assert set(results.query("analysis == 'choice'")["n"]) == {4, 5, 9}
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda events: events.assign(suitcases=7), "line 2: suitcases must be one of 1, 2"),

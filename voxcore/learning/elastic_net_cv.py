@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from voxcore.learning.elastic_net import TrainingSet, lambda_sequence
 
@@ -72,7 +71,7 @@ def coefficients(
     if l1_ratio == 0:
         lambdas = lambdas[-1:]  # ridge needs no approach, and its paths are dense
     last = TrainingSet(X, train).fit(y, lambdas, float(l1_ratio), _TOLERANCE)[1][-1:]
-    return (last.toarray() if sparse.issparse(last) else last)[0]
+    return last[0] if isinstance(last, np.ndarray) else last.toarray()[0]
 
 
 def tune_and_test(

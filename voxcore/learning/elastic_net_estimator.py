@@ -38,8 +38,7 @@ class ElasticNetLogistic(ClassifierMixin, BaseEstimator):
         # Walking down from a large penalty is faster than starting at a small one.
         lambdas = self.penalty * np.logspace(2, 0, 20)
         path = elastic_net_path(X, y, self.l1_ratio, lambdas=lambdas)
-        last = path.coefs[-1:]
-        self.coef_ = last.toarray() if sparse.issparse(last) else last.copy()
+        self.coef_ = sparse.csr_array(path.coefs[-1:]).toarray()
         self.classes_, self.intercept_ = path.classes, path.intercepts[-1:]
         return self
 

@@ -18,6 +18,7 @@ LANES = 8
 SparsePath = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 kernel = njit(cache=True, fastmath=True, error_model="numpy", nogil=True)
 
+_intrinsic: Any = intrinsic  # callers leave out the first argument, which mypy can't know
 _at = np.uint64  # an unsigned index spares numba's test for a negative one
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
@@ -40,7 +41,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(builder.gep(data, [args[1]]), _VECTOR.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def _load(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=4, typ=_VECTOR)
@@ -48,7 +49,7 @@ def _load(_: Any, array: Any, offset: Any) -> Any:
     return (_lanes(array, types.intp), emit) if array.dtype == types.float32 else None
 
 
-@intrinsic
+@_intrinsic
 def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=4)
@@ -56,7 +57,7 @@ def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return (types.void(array, types.intp, _lanes), emit) if array.dtype == types.float32 else None
 
 
-@intrinsic
+@_intrinsic
 def _spread(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = _VECTOR(None)
@@ -67,7 +68,7 @@ def _spread(_: Any, value: Any) -> Any:
     return _lanes(types.float32), emit
 
 
-@intrinsic
+@_intrinsic
 def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fadd(builder.fmul(args[0], args[1], flags=["fast"]), args[2], flags=["fast"])
@@ -75,7 +76,7 @@ def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _lanes(_lanes, _lanes, _lanes), emit
 
 
-@intrinsic
+@_intrinsic
 def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """The sums of four vectors' lanes, in the first four lanes (and again in the last four)."""
 
@@ -91,7 +92,7 @@ def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return _lanes(_lanes, _lanes, _lanes, _lanes), emit
 
 
-@intrinsic
+@_intrinsic
 def _over(_: Any, value: Any, limit: Any) -> Any:
     """A bit for each lane whose size is over the limit."""
 

@@ -1,6 +1,7 @@
 """Decisions to carry: the mixed ANOVA and the logistic regression."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -100,8 +101,9 @@ def behaviour_anova(context: Context) -> None:
         raise NotPossible("The ANOVA needs two people in a group who answered in all 25 cells.")
     table = mixed_anova(rates.to_numpy(), groups)
     for term, row in table.iterrows():
-        for method, p in (("unbiased", row["p_corrected"]), ("published", row["p"])):
-            context.result("F", row["F"], method, level=term, p_value=p, n=len(rates))
+        report = partial(context.result, "F", row["F"], level=term, n=len(rates))
+        report("unbiased", p_value=row["p_corrected"])
+        report("published", p_value=row["p"])
     for group, own in rates.groupby("group"):
         for guards, rate in own.mean().groupby("guards").mean().items():
             context.result("carry-percent", 100 * rate, group=group, level=guards / 10, n=len(own))
@@ -123,8 +125,9 @@ def behaviour_logit(context: Context) -> None:
     trials = cohort(context).trials
     table, n = logistic_regression(trials), trials["subject"].nunique()
     for term, row in table.iterrows():
-        for method, p in (("unbiased", row["p_clustered"]), ("published", row["p"])):
-            context.result("coefficient", row["coefficient"], method, level=term, p_value=p, n=n)
+        report = partial(context.result, "coefficient", row["coefficient"], level=term, n=n)
+        report("unbiased", p_value=row["p_clustered"])
+        report("published", p_value=row["p"])
     context.text(
         "The coefficients are the same either way. The published p counts every trial as "
         "independent; the unbiased p allows for each person giving many of them."

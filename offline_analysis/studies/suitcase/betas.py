@@ -9,10 +9,13 @@ import numpy as np
 from offline_analysis import glm
 from offline_analysis.cache import Arrays, Cache, fingerprint
 from offline_analysis.studies.frame import Context
-from offline_analysis.studies.masks import common_mask
+from offline_analysis.studies.masks import common_mask, mni_mask
 from offline_analysis.studies.suitcase.models import MODELS, model_events
 from offline_analysis.studies.suitcase.trials import read_trials
 from voxcore.bids import Run
+from voxcore.errors import UserError
+
+MIN_VOLUMES = 50  # an abandoned run shorter than this has little left once its model is fitted
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Betas:
     maps: dict[str, dict[str, Arrays]]
     mask: np.ndarray
     affine: np.ndarray
+    too_short: tuple[str, ...]  # the runs that were left out
 
 
 def person_betas(
@@ -31,7 +35,8 @@ def person_betas(
 
     @cache
     def loaded() -> list[tuple]:
-        return [(run, read_trials(run), glm.load_series(run, mask, fwhm)) for run in runs]
+        long_enough = [run for run in runs if run.n_volumes >= MIN_VOLUMES]
+        return [(run, read_trials(run), glm.load_series(run, mask, fwhm)) for run in long_enough]
 
     def estimate(model: str) -> Arrays:
         names = MODELS[model].kept
@@ -56,9 +61,14 @@ def person_betas(
 def estimate_betas(context: Context, models: Sequence[str]) -> Betas:
     people = context.runs("mni", 4)
     runs = [run for own in people.values() for run in own]
+    too_short = tuple(run.name.stem for run in runs if run.n_volumes < MIN_VOLUMES)
     mask = common_mask(runs)
+    if path := context.options.mask:
+        mask &= mni_mask(path, mask.shape, runs[0].affine)
+        if not mask.any():
+            raise UserError(f"{path} has no voxel inside everyone's brain. Is it in MNI space?")
     fit = partial(
         person_betas, models=models, mask=mask, fwhm=context.options.fwhm, store=context.cache
     )
     maps = context.workers.map(fit, people.values(), "First-level models")
-    return Betas(dict(zip(people, maps, strict=True)), mask, runs[0].affine)
+    return Betas(dict(zip(people, maps, strict=True)), mask, runs[0].affine, too_short)

@@ -7,8 +7,9 @@ import numpy as np
 from offline_analysis.inference import Lattice, cluster_table
 from offline_analysis.studies.frame import Context, NotPossible
 from offline_analysis.studies.suitcase import figures
-from offline_analysis.studies.suitcase.betas import Betas, estimate_betas
+from offline_analysis.studies.suitcase.betas import MIN_VOLUMES, Betas, estimate_betas
 from offline_analysis.studies.suitcase.contrasts import CONTRASTS, PAPER_VALUES, Contrast
+from offline_analysis.studies.suitcase.options import Method
 from offline_analysis.studies.suitcase.procedures import Scores, Validator
 from offline_analysis.studies.suitcase.trials import COUNTS, GROUPS, cohort
 from voxcore import atlas
@@ -17,7 +18,7 @@ from voxcore.report import format_p
 MIN_PEOPLE = 4
 MEASURES = ("auc", "accuracy")
 LEVELS = ("one-vs-two", "one-vs-three", "one-vs-four", "one-vs-five")
-MAP_MODELS = {"unbiased": "viii-joint", "published": "viii"}
+MAP_MODELS: dict[Method, str] = {"unbiased": "viii-joint", "published": "viii"}
 _VISUAL_MARGIN_MM = 8  # smoothing carries visual signal this far
 _PEAK_SURVIVAL = 0.5  # the paper's, for a cluster to be shown
 
@@ -36,7 +37,10 @@ def betas(context: Context) -> Betas:
         "duration, the canonical response, six motion parameters, a 128 s high-pass filter and "
         "AR(1) noise; each person's runs were averaged by their number of trials."
     )
-    return context.once(_estimate_planned)
+    found = context.once(_estimate_planned)
+    for run in found.too_short:
+        context.exclude(run, f"fewer than {MIN_VOLUMES} volumes, so it is in no GLM")
+    return found
 
 
 def _patterns(context: Context, name: str, model: str, group: str) -> np.ndarray | None:
@@ -100,10 +104,10 @@ def _classify(context: Context, name: str, group: str, form: str) -> _Result | N
 
 
 def _report_scores(context: Context, scores: Scores, group: str, form: str) -> None:
-    method, suffix = ("unbiased", "-matched") if form == "matched" else (form, "")
+    method: Method = "published" if form == "published" else "unbiased"
     for measure in MEASURES:
         context.result(
-            measure + suffix,
+            measure + "-matched" * (form == "matched"),
             scores.value(measure),
             method,
             group=group,

@@ -7,12 +7,13 @@ from offline_analysis.studies.frame import Context, NotPossible
 from offline_analysis.studies.suitcase import figures
 from offline_analysis.studies.suitcase.classification import MAP_MODELS, MIN_PEOPLE, betas
 from offline_analysis.studies.suitcase.models import MODELS
+from offline_analysis.studies.suitcase.options import Method
 from offline_analysis.studies.suitcase.trials import GROUPS, cohort
 
 _OVERLAPS = (("value", 1, "higher expected value"), ("variance", -1, "lower variance"))
 
 
-def _report(context: Context, test: MapTest, method: str, group: str, name: str, n: int) -> None:
+def _report(context: Context, test: MapTest, method: Method, group: str, name: str, n: int) -> None:
     found, passed = betas(context), test.significant()
     level = name.replace("_", "-")
     for measure, side in (("voxels-positive", 1), ("voxels-negative", -1)):
@@ -29,7 +30,9 @@ def _report(context: Context, test: MapTest, method: str, group: str, name: str,
     context.table(f"{stem}_clusters", table, title, show=method == "unbiased")
 
 
-def _report_overlaps(context: Context, tests: dict[str, MapTest], method: str, group: str) -> None:
+def _report_overlaps(
+    context: Context, tests: dict[str, MapTest], method: Method, group: str
+) -> None:
     """At the cluster-forming height, uncorrected, as in the paper."""
     found, risk = betas(context), tests["contraband_risk"]
     first = risk.statistic > risk.threshold

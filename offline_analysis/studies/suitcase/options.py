@@ -1,11 +1,13 @@
 """The suitcase study's settings."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_analysis.studies.frame import Options
 
+Method = Literal["unbiased", "published"]
 Folds = Annotated[int, Field(ge=2)]
 
 
@@ -18,6 +20,7 @@ class SuitcaseOptions(Options):
     inner_folds: Folds = 4
     map_permutations: PositiveInt = 5000
     fwhm: NonNegativeFloat = 8.0  # mm; 0 for data that are already smoothed
+    mask: Path | None = None  # in MNI space; only voxels inside it are used
 
 
 # With 24 permutations the smallest p is 0.04, so a first look can still pass 0.05.

@@ -40,7 +40,7 @@ def read_trials(run: Run) -> pd.DataFrame:
     """
     events = run.events(required=("event", "trial", "suitcases", "guards", "response"))
     for column in ("event", "response"):
-        events[column] = events[column].fillna("n/a").astype(str).str.strip().str.lower()
+        events[column] = events[column].astype(object).fillna("n/a").astype(str).str.lower()
     events = events[events["event"].isin(_EVENTS)].copy()
     allowed = {"suitcases": COUNTS, "guards": GUARDS, "response": ("carry", "decline", "n/a")}
     for column, values in allowed.items():
