@@ -12,7 +12,6 @@ from voxcore.wire import Sender
 
 _MOST_WAITING = 200  # messages; later volumes wait in the scanner's folder, not in memory
 _UNANSWERED = 3.0  # seconds until the operator is told
-_LAST_FLUSH = 2.0
 
 
 def feed(
@@ -21,8 +20,12 @@ def feed(
     keys: Path | None,
     stop: threading.Event,
     on_ready: Callable[[], None] = lambda: None,
+    patience: float = 60.0,
 ) -> None:
-    """Send all that the source gives until `stop` is set, then close the source."""
+    """Send all that the source gives until `stop` is set, then close the source.
+
+    What has arrived by then is still delivered, unless no answer comes for `patience` seconds.
+    """
     waiting: deque[ScanMessage] = deque()
 
     def send(messages: list[ScanMessage]) -> None:
@@ -62,7 +65,8 @@ def feed(
                     address,
                 )
         send(source.drain())
-        sender.flush(_LAST_FLUSH)
+        while sender.pending and sender.flush(patience, leaving=sender.pending - 1):
+            pass
         settle()
         if waiting:
             log.warning("Some volumes were not delivered. Starting again will send them.")

@@ -23,7 +23,7 @@ class VolumeSource(Protocol):
         """The service has answered this message, so a restart need not repeat it."""
 
     def drain(self) -> list[ScanMessage]:
-        """Whole volumes that were held back for an earlier one. Called once, before stopping."""
+        """All that has arrived whole, even if out of turn. Called once, before stopping."""
 
     def close(self) -> None: ...
 

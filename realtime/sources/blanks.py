@@ -11,7 +11,7 @@ import numpy as np
 
 from realtime.sources.slabs import Slab
 
-_WAIT = 2.0  # seconds
+WAIT = 2.0  # seconds
 LONGEST_WAIT = 9.0
 _REMEMBERED = 4096
 
@@ -46,9 +46,9 @@ def _wait(slab: Slab, filled: np.ndarray, before: np.ndarray | None) -> float:
         noisy = filled.sum() >= 0.9 * columns * np.count_nonzero(filled)
         if slab.scan.raw and noisy and most > 0.3 * rows:
             return LONGEST_WAIT
-        return _WAIT if most > 1 else 0
+        return WAIT if most > 1 else 0
     lost = blank & (before > columns / 4)
     if not lost.any():
         return 0
     had_noise_everywhere = slab.scan.raw and (before == 0).mean() < 0.05
-    return math.inf if had_noise_everywhere and lost.sum(axis=0).max() > rows / 8 else _WAIT
+    return math.inf if had_noise_everywhere and lost.sum(axis=0).max() > rows / 8 else WAIT

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from realtime.sources.base import Notices, ScanMessage, log
-from realtime.sources.blanks import LONGEST_WAIT, Blanks
+from realtime.sources.blanks import LONGEST_WAIT, WAIT, Blanks
 from realtime.sources.formats import SHORTEST_FILE, read_file
 from realtime.sources.formats.parrec import partners
 from realtime.sources.ledger import Ledger
@@ -23,6 +23,7 @@ from voxcore.errors import UserError
 
 _POLL = 0.002  # seconds, while files are arriving
 _IDLE_POLL = 0.02
+_LAST_LOOK = 0.3
 _RESUME = 3600.0  # seconds after a stop within which a restart sends what came meanwhile
 _JOIN = 120.0  # seconds after the start within which a run may turn out to be under way
 _JOIN_MISSES = 300  # files of other series in a row that end the search for its beginning
@@ -121,8 +122,13 @@ class FolderSource:
         self._runs.acknowledged(message)
 
     def drain(self) -> list[ScanMessage]:
+        deadline, messages = time.monotonic() + _GIVE_UP, self.poll(_LAST_LOOK)
+        while (now := time.monotonic()) < deadline and (
+            self._queue or any(now - file.changed < WAIT + 1 for file in self._unread.values())
+        ):
+            messages += self.poll(_IDLE_POLL)
         self._runs.release(time.monotonic())
-        return self._runs.take()
+        return messages + self._runs.take()
 
     def close(self) -> None:
         self._ledger.close()

@@ -98,8 +98,8 @@ class Runs:
             if now - run.changed > run.patience:
                 self._count_slices(run, now)
                 self._open(run, now, overdue=True)
-            if run.scan and run.scan.anatomical and run.stacks and now - run.heard > _OPENING:
-                self._complete(run, min(run.stacks), now)
+            if now - run.heard > _OPENING:
+                self._complete_anatomy(run, now)
             if now - run.heard > max(SILENCE, 4 * min(run.tr, 30)):
                 self._end(run, now)
                 if not run.stacks or now - run.heard > _MEMORY:
@@ -111,8 +111,9 @@ class Runs:
             run.heard = now
 
     def release(self, now: float) -> None:
-        """Send the whole volumes that wait for an earlier one."""
+        """Send the whole volumes that wait for an earlier one, and any whole T1."""
         for run in list(self._runs.values()):
+            self._complete_anatomy(run, now)
             self._open(run, now, overdue=True)
 
     def end_all(self, now: float) -> None:
@@ -160,6 +161,10 @@ class Runs:
             run.changed = now
         run.waiting[number] = volume
         self._open(run, now, overdue=False)
+
+    def _complete_anatomy(self, run: _Run, now: float) -> None:
+        if run.scan and run.scan.anatomical and run.stacks:
+            self._complete(run, min(run.stacks), now)
 
     def _begins_anew(self, run: _Run, number: int, volume: Stacked) -> bool:
         if run.record is None:

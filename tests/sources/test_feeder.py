@@ -124,7 +124,8 @@ class Pyneal:
     def start(self):
         source, self.stopping = PynealSource(self.address), threading.Event()
         self.address = source.address
-        self.thread = threading.Thread(target=feed, args=(source, self.to, None, self.stopping))
+        arguments = (source, self.to, None, self.stopping)
+        self.thread = threading.Thread(target=feed, args=arguments, kwargs={"patience": 0.1})
         self.thread.start()
 
     def stop(self):

@@ -252,6 +252,14 @@ def test_clutter_and_temporary_names(data, export, watch):
     assert indices(watching.run(70)) == [0, 1]
 
 
+def test_stopping_leaves_nothing_behind(data, export, watch):
+    source = watch().source
+    write_t1(data, export / "t1")
+    copy(files(data, "xa30_task")[1:], export / "run")
+    messages = source.drain()
+    assert (indices(messages), len(of_kind(messages, "anatomy"))) == ([1, 2, 3, 4, 5, 6, 7], 1)
+
+
 def test_t1_is_sent_once(data, export, watch):
     watching = watch()
     write_t1(data, export)

@@ -90,7 +90,9 @@ def feed(
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    feeder.feed(source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True))
+    feeder.feed(
+        source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True), patience=3
+    )
 
 
 COMMANDS = [feed]
