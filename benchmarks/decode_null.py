@@ -13,7 +13,11 @@ from tests.offline_analysis.synthetic import write_dataset
 
 DESIGNS: dict[str, tuple[dict, dict]] = {
     "random order": ({}, {}),
-    "rapid events, single-trial GLM": ({"trials": 24, "spacing": 4.0, "duration": 1.0}, {}),
+    "rapid events, single-trial GLM": (
+        {"trials": 24, "spacing": 4.0, "duration": 1.0},
+        {"estimator": "glm"},
+    ),
+    "rapid events, window means": ({"trials": 24, "spacing": 4.0, "duration": 1.0}, {}),
     "alternating classes": ({"order": "alternating"}, {}),
     "streaks of three": ({"order": "threes", "spacing": 8.0}, {}),
     "one class a half run": ({"order": "halves", "spacing": 8.0}, {}),

@@ -1,6 +1,7 @@
 """One way to run many jobs: in this process, on all cores, or on a Dask cluster."""
 
 import contextlib
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -110,6 +111,8 @@ def _on_cluster(function: Callable, items: list, scheduler: str) -> Iterator[tup
             "and give the address that it prints."
         ) from error
     with client:
+        if not client.nthreads():
+            print(f"Waiting for a Dask worker to join {scheduler}", file=sys.stderr)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # Sent once, and as a task rather than scattered, so that it outlives any worker.

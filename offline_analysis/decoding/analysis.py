@@ -61,7 +61,7 @@ def _analyse(
     settings = resolve(settings, runs, notes)
     runs = prepare(bids, work_dir, runs, settings, workers, report)
     for what, why in report.exclusions:
-        notes.exclude(what, why)
+        notes.exclude(what, f"{why} Runs that are already aligned can be given with --no-realign.")
     result = _decode_runs(runs, settings, workers, cache, notes)
     if (motion := result.summary["motion_alone"]) and (motion["p_value"] or 1) < 0.05:
         notes.warn(

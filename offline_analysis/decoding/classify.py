@@ -88,7 +88,8 @@ def score(problems: Sequence[Problem], workers: Workers, cache: Cache, label: st
     )
     scores = {
         key: Scores(
-            *np.zeros((2, len(problem.labellings))),
+            np.zeros(len(problem.labellings)),
+            np.zeros(len(problem.labellings)),
             np.full((len(problem.X), problem.n_classes), np.nan),
             np.zeros(len(problem.folds.test), int),
         )
@@ -99,7 +100,7 @@ def score(problems: Sequence[Problem], workers: Workers, cache: Cache, label: st
         total.accuracy[start:stop] += piece["accuracy"]
         total.confidence[start:stop] += piece["confidence"]
         if start == 0:
-            total.probability[by_key[key].folds.test[list(folds)].any(axis=0)] = piece["first"]
+            total.probability[by_key[key].folds.tested(folds)] = piece["first"]
             total.chosen[list(folds)] = piece["chosen"]
     for total in scores.values():
         total.accuracy.round(12, out=total.accuracy)
@@ -123,13 +124,13 @@ def _score_job(problems: dict[str, Problem], job: Job) -> Arrays:
     key, folds, start, stop = job
     problem = problems[key]
     labels = problem.labellings[start:stop]
-    train, test = problem.folds.train[folds[0]], problem.folds.test[list(folds)].any(axis=0)
+    train, test = problem.folds.train[folds[0]], problem.folds.tested(folds)
     best = _choose(problem, labels, train)
     probability = np.empty((len(labels), test.sum(), problem.n_classes))
     for model in np.unique(best):
         rows = best == model
         probability[rows] = _predict(problem, problem.models[model], labels[rows], train, test)
-    tested = problem.folds.test.any(axis=0)
+    tested = problem.folds.tested()
     weights = _class_weights(labels[:, tested], problem.n_classes)[:, test[tested]]
     accuracy, confidence = _measures(probability, labels[:, test], weights)
     first = {"first": probability[0], "chosen": best[0]}
@@ -208,7 +209,7 @@ def _decide(
     k = 1 if n_classes == 2 else n_classes
     decision, intercept = np.zeros((len(labels), test.sum(), k)), np.zeros((len(labels), k))
     # A rare class can be absent from a training set once labels have moved: that is a guess.
-    rows = np.flatnonzero(_members(labels[:, train], n_classes).any(axis=1).all(axis=1))
+    rows = np.flatnonzero(_members(labels[:, train], n_classes).sum(axis=1).min(axis=1))
     if not len(rows):
         return decision, intercept
     known = labels[rows][:, train]

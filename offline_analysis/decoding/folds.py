@@ -27,6 +27,10 @@ class Folds:
     test: np.ndarray  # (folds, trials) bool
     groups: np.ndarray  # (trials,)
 
+    def tested(self, folds: tuple[int, ...] = ()) -> np.ndarray:
+        """(trials,) bool: tested in one of these folds, or in any."""
+        return np.logical_or.reduce(self.test[list(folds)] if folds else self.test)
+
 
 def make_folds(trials: pd.DataFrame, classes: tuple[str, ...], leave_out: LeaveOut) -> Folds:
     """Test each group in turn, training on the others; no `item` is on both sides."""

@@ -129,7 +129,7 @@ class Result:
         """A row for each tested trial."""
         classes, tables = np.array(self.settings.classes), []
         for each in self.decoded:
-            tested = each.folds.test.any(axis=0)
+            tested = each.folds.tested()
             trials, probability = each.trials[tested], each.scores.probability[tested]
             table = trials[["subject", "run", "onset"]].assign(
                 fold=np.array(each.folds.names)[each.folds.test[:, tested].argmax(axis=0)],

@@ -21,7 +21,7 @@ from voxcore.bids.events import match_labels
 from voxcore.errors import UserError
 from voxcore.report import Report
 
-OVERLAP_SECONDS = 8.0  # responses to trials closer than this need a GLM to be told apart
+OVERLAP_SECONDS = 6.0  # a window takes in the response to any other event this close
 BLOCK_SECONDS = 10.0
 MNI_MM = 4.0
 
@@ -55,12 +55,12 @@ def resolve(settings: Settings, runs: Sequence[Run], notes: Notes) -> Settings:
                     f"regions out, add --exclude {' '.join(preset.exclude)}."
                 )
     tables = [label_events(run, settings) for run in runs]
-    tables = [table[table["label"] >= 0] for table in tables]
+    events = pd.concat(tables)
+    duration = float(events["duration"][events["label"] >= 0].fillna(0).median())
     if settings.estimator == "auto":
-        spacing = pd.concat([table["onset"].diff() for table in tables]).dropna()
-        overlap = not settings.window and len(spacing) and spacing.median() < OVERLAP_SECONDS
-        settings = replace(settings, estimator="glm" if overlap else "mean")
-    duration = float(pd.concat(tables)["duration"].fillna(0).median())
+        crowded = np.concatenate([_is_crowded(table) for table in tables]).mean() > 0.5
+        glm = crowded and not settings.window and duration < BLOCK_SECONDS
+        settings = replace(settings, estimator="glm" if glm else "mean")
     if settings.high_pass is None:
         # Twice the period of a cycle of two blocks and their rests, so long blocks aren't filtered.
         settings = replace(settings, high_pass=max(128.0, 8 * duration))
@@ -68,6 +68,14 @@ def resolve(settings: Settings, runs: Sequence[Run], notes: Notes) -> Settings:
         # A run has few blocks, and six regressors as slow as they are take much of their signal.
         settings = replace(settings, confounds=())
     return settings
+
+
+def _is_crowded(events: pd.DataFrame) -> np.ndarray:
+    """For each decoded trial, whether an event that is not decoded begins close to it."""
+    onsets, decoded = events["onset"].to_numpy(), events["label"].to_numpy() >= 0
+    others = onsets[~decoded]
+    before = np.searchsorted(others, onsets[decoded] - OVERLAP_SECONDS, side="right")
+    return np.searchsorted(others, onsets[decoded] + OVERLAP_SECONDS) > before
 
 
 def prepare(

@@ -55,7 +55,7 @@ def _maps(
     X: np.ndarray, mask: np.ndarray, folds: Folds, options: tuple, labellings: np.ndarray
 ) -> Arrays:
     run = partial(searchlight, balanced=True)
-    if (folds.train != folds.test).all() and folds.test.any(axis=0).all():
+    if (folds.train != folds.test).all() and folds.tested().all():
         maps = run(X, labellings, folds.test.argmax(axis=0), mask, *options)
     else:
         maps = np.zeros((len(labellings), X.shape[1]), np.float32)

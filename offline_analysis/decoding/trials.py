@@ -89,9 +89,9 @@ def choose_runs(bids: Path, settings: Settings, notes: Notes) -> list[Run]:
             faults[run] = error
     chosen = [run for run, table in tables.items() if (table["label"] >= 0).any()]
     tasks = sorted({run.name.task for run in chosen})
-    for run, error in faults.items():
+    for run, fault in faults.items():
         if not tables or (run.events_path and run.name.task in tasks):
-            raise error
+            raise fault
     _check_classes(list(tables.values()), settings, notes)
     named = settings.task or any(c.startswith("task=") for c in settings.train + settings.test)
     if len(tasks) > 1 and not named:

@@ -173,8 +173,9 @@ def test_stretches_keep_their_distance():
         assert np.abs(onsets[train][:, None] - onsets[test]).min() >= GAP
 
 
-def test_rapid_events_get_a_glm(tmp_path):
-    write_dataset(tmp_path, effect=4, trials=30, spacing=4, duration=1)
+def test_trials_among_other_events_get_a_glm(tmp_path):
+    write_dataset(tmp_path, effect=4, trials=30, spacing=4, duration=1, classes="abc")
+    assert decode(tmp_path, classes=list("abc")).settings.estimator == "mean"
     result = decode(tmp_path)
     assert result.settings.estimator == "glm" and result.p_value == 0.01
 

@@ -4,6 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -11,19 +12,21 @@ from isal import igzip, isal_zlib
 
 from voxcore.errors import UserError
 
+_FAULTS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    nib.filebasedimages.ImageFileError,
+    nib.spatialimages.HeaderDataError,
+)
+
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        isal_zlib.error,
-        nib.filebasedimages.ImageFileError,
-        nib.spatialimages.HeaderDataError,
-    ) as error:
+    except _FAULTS as error:
         raise UserError(
             f"{path} cannot be read as a NIfTI image ({error}). If it is cut short, or is a link "
             "to content that was never fetched, copy it again."

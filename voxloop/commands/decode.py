@@ -86,7 +86,7 @@ def decode(
         START END of the signal to average, in seconds from each onset. Otherwise the event itself,
         4 s later.
     estimator
-        Average a window, or fit a GLM for each trial. auto fits one if trials are under 8 s apart.
+        Average a window, or fit a GLM for each trial. auto fits one if other events crowd them.
     high_pass
         Remove drifts slower than this, in seconds; 128 unless blocks are long.
     confounds
