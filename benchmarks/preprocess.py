@@ -1,6 +1,6 @@
 """First-level models and preprocessing against nilearn, AFNI and ANTs, in CPU time.
 
-Needs VOXLOOP_TEST_DATA. AFNI is timed if 3dvolreg and 3dTshift are on the PATH.
+Needs VOXLOOP_TEST_DATA. AFNI is timed if 3dvolreg is on the PATH.
 """
 
 import os
@@ -97,25 +97,14 @@ def realignment(bids: Path, runs: list[Run], folder: Path) -> Row:
     def prepare(name: str) -> list[Run]:
         return prepared_runs(bids, folder / name, space="native", workers=Workers(1, quiet=True))
 
-    def by_afni() -> None:
-        run = runs[0]
-        assert run.slice_times is not None
-        np.savetxt(folder / "times.1D", run.slice_times)
-        for command in (
-            ["3dTshift", "-tpattern", "@times.1D", "-prefix", "timed.nii", str(run.path)],
-            ["3dvolreg", "-cubic", "-prefix", "aligned.nii.gz", "timed.nii"],
-        ):
-            subprocess.run(command, cwd=folder, check=True, capture_output=True)
-
     prepare("compiling")
-    row = Row(
-        "Slice timing and realignment, file to file, a run",
-        timed(lambda: prepare("timed"))[0] / len(runs),
-        "s",
-    )
-    if shutil.which("3dvolreg") and shutil.which("3dTshift"):
-        return Row(row.job, row.ours, "s", "3dTshift, 3dvolreg", timed(by_afni)[0], 2)
-    return row
+    job = "A run, file to file: slice timing, two-pass realignment, confounds"
+    ours = timed(lambda: prepare("timed"))[0] / len(runs)
+    if not shutil.which("3dvolreg"):
+        return Row(job, ours, "s")
+    command = ["3dvolreg", "-cubic", "-prefix", "aligned.nii.gz", str(runs[0].path)]
+    theirs, _ = timed(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True))
+    return Row(job, ours, "s", "3dvolreg", theirs, 2, "the peer only realigns, in one pass")
 
 
 def normalisation(run: Run, folder: Path) -> list[Row]:

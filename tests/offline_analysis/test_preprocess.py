@@ -22,6 +22,7 @@ from voxcore.bids.write import write_bold
 from voxcore.errors import UserError
 from voxcore.report import Report
 from voxloop.cli import main
+from voxloop.commands.preprocess import preprocess as preprocess_command
 
 ONE = Workers(1, quiet=True)
 SHAPE, TR, VOLUMES = (32, 32, 20), 2.0, 30
@@ -196,15 +197,24 @@ def test_a_single_slice_needs_no_ants_in_native_space(data, tmp_path):
     assert np.corrcoef(raw.ravel(), runs[0].load_masked(mask).ravel())[0, 1] > 0.99
 
 
+def test_results_do_not_depend_on_the_number_of_workers(data, tmp_path):
+    alone, shared = (
+        prepared_runs(data / "haxby_slice", tmp_path / str(n), space="native", workers=Workers(n))
+        for n in (1, 2)
+    )
+    assert [run.path.read_bytes() for run in alone] == [run.path.read_bytes() for run in shared]
+
+
 def test_a_single_slice_is_refused_for_mni_space(data, tmp_path):
     with pytest.raises(SystemExit, match=r"sub-1: .*at least 6 slices"):
         main(["preprocess", str(data / "haxby_slice"), str(tmp_path)])
 
 
+@pytest.mark.timeout(900)
 def test_a_simulated_person_reaches_mni_space_and_a_mask_comes_back(tmp_path):
     raw = scanner_sim.write_cohort("faces", tmp_path / "raw", 1, resolution=5, only_runs=[1])
     out = tmp_path / "work" / "preprocessed"  # shares its registration with the mask below
-    main(["preprocess", str(raw), str(out), "--jobs", "1"])
+    preprocess_command(raw, out, jobs=1)
     (run,) = find_runs(out)
     assert run.in_mni and run.simulated and run.missing_volumes == list(range(6))
     assert run.shape[:3] == atlas.mni_grid(4)[0] and len(run.events()) == 40

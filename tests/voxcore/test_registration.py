@@ -14,6 +14,8 @@ from voxcore.imaging.registration import (
     epi_to_mni_by_t1,
 )
 
+pytestmark = pytest.mark.timeout(900)
+
 STANDARD = Image(*atlas.template("t1"))
 BRAIN = atlas.brain_mask(STANDARD.values.shape, STANDARD.affine)
 

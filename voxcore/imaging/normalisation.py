@@ -39,7 +39,8 @@ class Normalisation:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         values: dict = {field.name: arrays[field.name] for field in fields(cls)}
-        return cls(**values | {"similarity": float(arrays["similarity"])})
+        values["similarity"] = float(values["similarity"])
+        return cls(**values)
 
     def _displaced(self, points: np.ndarray, field: np.ndarray) -> np.ndarray:
         points = np.asarray(points, float)

@@ -191,7 +191,9 @@ def _coregister(
     for start in starts:
         matrix = _linear(fixed, moving, start, "Rigid", seed)
         values = moving.at(apply_affine(matrix, fixed.points()))
-        if _dependence(fixed, values, inside) > _LEAST_COREGISTRATION:
+        # What is bright in a T1 is dark in an EPI, except at a short TR: then the template judges.
+        opposite = -_correlation(fixed, values, inside) > _LEAST_COREGISTRATION
+        if opposite or not _fault(moving, matrix @ placement, "fast epi"):
             return matrix
     raise RegistrationError(
         "The T1 could not be aligned with the functional image. Check that both show the same "
@@ -239,7 +241,15 @@ def _warp(moving: Image, matrix: np.ndarray, contrast: Contrast, seed: int) -> N
     for mm, steps, fluid, elastic in _T1_REFINEMENTS if contrast == "t1" else _EPI_REFINEMENTS:
         fixed, images = pair_at(mm)
         start = [Image(field[..., k], grid.affine).at(fixed.points()) / mm for k in range(3)]
-        refined = demons.refine(*images.values(), np.nan_to_num(start), steps, fluid, elastic)
+        refined = demons.refine(
+            images["fixed"],
+            images["moving"],
+            images["seen"],
+            np.nan_to_num(start),
+            steps,
+            fluid,
+            elastic,
+        )
         grid, field = fixed, np.moveaxis(refined, 0, -1) * np.float32(mm)
     backward = np.moveaxis(demons.inverse(refined), 0, -1) * np.float32(mm)
     warped = moving.at(apply_affine(matrix, grid.points() + field))
@@ -247,35 +257,16 @@ def _warp(moving: Image, matrix: np.ndarray, contrast: Contrast, seed: int) -> N
     return Normalisation(matrix, matrix, field, backward, grid.affine, similarity)
 
 
-def _structure(fixed: Image, values: np.ndarray, inside: np.ndarray) -> np.ndarray | None:
-    """(2, voxels): both images' detail as z-scores; None if there is too little to compare.
-
-    `inside` leaves out the brain's outline, which any round thing would match.
-    """
+def _correlation(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
+    """Of detail `inside` the brain, without the outline that any round thing would match."""
     inside = inside & (values > 0.4)
     if inside.sum() < 100:
-        return None
-    both = np.array(
-        [
-            fixed.like(np.nan_to_num(each)).evenly_lit(inside, 25).values[inside]
-            for each in (fixed.values, values)
-        ],
-        float,
-    )
-    spread = both.std(axis=1, keepdims=True)
-    return (both - both.mean(axis=1, keepdims=True)) / spread if spread.min() > 1e-4 else None
-
-
-def _correlation(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
-    both = _structure(fixed, values, inside)
-    return 0.0 if both is None else float(np.mean(both[0] * both[1]))
-
-
-def _dependence(fixed: Image, values: np.ndarray, inside: np.ndarray) -> float:
-    """Like `_correlation`, for unlike contrasts: how well a cubic of one predicts the other."""
-    if (both := _structure(fixed, values, inside)) is None:
         return 0.0
-    return float(np.polynomial.Polynomial.fit(both[0], both[1], 3)(both[0]).std())
+    first, second = (
+        fixed.like(np.nan_to_num(each)).evenly_lit(inside, 25).values[inside]
+        for each in (fixed.values, values)
+    )
+    return float(np.corrcoef(first, second)[0, 1]) if min(first.std(), second.std()) > 1e-4 else 0.0
 
 
 def _likeness(moving: Image, matrix: np.ndarray, contrast: Contrast) -> float:
