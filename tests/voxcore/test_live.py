@@ -62,19 +62,17 @@ def test_events_too_late_for_the_history_are_reported(space):
 
 def test_slice_times_are_allowed_for(space):
     late = np.where(np.arange(18) < 9, 0.0, 1.95)
-    rows = [{"onset": 20.0 + 9 * k, "duration": 1.0} for k in range(10)]
-    sizes = np.array([1, -1, 1, 1, -1, -1, 1, -1, 1, -1])
     times = (np.arange(64) * 2.0 + late[:, None]).ravel()
-    response = trial_regressors([row["onset"] for row in rows], np.ones(10), times) @ sizes
-    data = heads.head()[..., None] * (1 + 0.05 * response.reshape(18, 64))
-    depth = space.points[:, 2]
+    response = trial_regressors(np.array([100.0]), np.array([6.0]), times).reshape(18, 64)
+    noise = np.random.default_rng(0).normal(0, 40, (*heads.SHAPE, 64))
+    data = heads.head()[..., None] + 15 * response + noise
+    rising, depth = Preset(("a", "b"), window=(3, 5)), space.points[:, 2]
 
-    def mismatch(slice_times):
-        trials, _ = cut(space, GLM, data, rows, timing=Timing(2.0, slice_times))
-        patterns = np.array([trial.pattern for trial in trials])
-        return np.abs(patterns[:, depth < -10].mean(1) - patterns[:, depth > 10].mean(1)).mean()
+    def late_over_early(slice_times):
+        (trial,), _ = cut(space, rising, data, [{"onset": 100}], timing=Timing(2.0, slice_times))
+        return trial.pattern[depth > 10].mean() / trial.pattern[depth < -10].mean()
 
-    assert mismatch(late) < 0.6 * mismatch(None)
+    assert late_over_early(None) > 1.4 and abs(late_over_early(late) - 1) < 0.2
 
 
 def test_a_jolt_spoils_its_trial_alone(space):
