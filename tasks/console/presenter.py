@@ -122,7 +122,7 @@ class Presenter:
         self._early = [Signal(time, rig.wiring.trigger_keys[0], (TRIGGER,)) for time in self._stale]
         del self._early[: rig.pulses_logged]
         if self._early:
-            rig.view.say(f"{len(self._early)} pulses came before this run was ready.")
+            rig.view.say(f"Stale pulses, from before this run was ready: {len(self._early)}.")
         self.status.state = "waiting for the trigger"
         rig.view.say(f"Ready: waiting for the trigger ({rig.wiring.trigger}).", "bold green")
         while not self.scanner.started:

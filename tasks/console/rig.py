@@ -84,7 +84,8 @@ def _stopping_gently(rig: Rig) -> Iterator[None]:
         rig.interrupted = True
 
     in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    names = ("SIGINT", "SIGTERM", "SIGBREAK") if in_main else ()  # the last is Windows' own
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     handlers = {number: signal.signal(number, interrupt) for number in numbers}
     interval = sys.getswitchinterval()
     sys.setswitchinterval(0.0005)  # no thread keeps another waiting for the usual 5 ms

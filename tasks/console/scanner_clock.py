@@ -41,9 +41,10 @@ class ScannerClock:
         self.settled = False  # time zero will not jump again
         self.other_tr: float | None = None
         self._report = report
-        self._tolerance = min(0.45 * tr, max(0.1, 0.05 * speed))
+        self._tolerance = min(0.45 * tr, 0.1 * max(speed, 1))
         self._tr_tolerance = max(_MAX_DRIFT * tr, 0.004 * speed if speed > 1 else 0)
         self._grid: list[tuple[int, float]] = []  # (volume, local time) of the good pulses
+        self._anchors: list[tuple[int, float]] = []  # those of them that steer
         self._zero: float | None = None
         self._rate = 1.0  # local seconds to a scanner second
         self._rate_holds_until = math.inf
@@ -147,7 +148,7 @@ class ScannerClock:
         self.pulses = [
             Pulse(time, self.scanner_time(time), None, "stray") for time in times[:first]
         ]
-        self._grid, self.missed = [], 0
+        self._grid, self._anchors, self.missed = [], [], 0
         for time in times[first:]:
             self._accept(self._place(time), quiet=True)
         return 0
@@ -180,14 +181,19 @@ class ScannerClock:
                         f"{pulse.onset:.0f} s. The timing is unaffected."
                     )
         self._grid.append((pulse.volume, pulse.local))
-        if self.other_tr is None and len(self._grid) >= 3:
-            self._steer()
+        # A pulse delayed by most of a TR passes for an early one, and would pull the clock with
+        # it. Only one that completes three evenly spaced pulses may steer.
+        lags = [time - volume * self.tr for volume, time in self._grid[-3:]]
+        if max(lags) - min(lags) <= self._tolerance / 4:
+            self._anchors.append(self._grid[-1])
+            if self.other_tr is None and len(self._anchors) >= 3:
+                self._steer()
 
     def _steer(self) -> None:
         """Fit the latest pulses. A pulse can be stamped late but not early, so lean early."""
         rate = (self.measured_tr or self.tr) / self.tr
         self._rate = min(max(rate, 1 - _MAX_DRIFT), 1 + _MAX_DRIFT)
-        recent = self._grid[-_ANCHOR_PULSES:]
+        recent = self._anchors[-_ANCHOR_PULSES:]
         zeros = sorted(time - volume * self.tr * self._rate for volume, time in recent)
         self._zero = zeros[len(zeros) // 4]
         self._rate_holds_until = 2 * self._grid[-1][1] - self._grid[0][1]

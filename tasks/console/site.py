@@ -81,6 +81,7 @@ class Site(_Section):
     buttons: ButtonSettings = ButtonSettings()
     service: ServiceSettings = ServiceSettings()
     stimuli: StimulusSettings = StimulusSettings()
+    export: dict[str, Any] = Field(default_factory=dict, exclude=True)  # checked by the feeder
 
 
 def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:

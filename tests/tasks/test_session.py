@@ -12,6 +12,7 @@ from tasks.console.inputs import Signal
 from tasks.console.participant import Participant
 from tasks.console.recording import RevisableTable
 from tasks.console.rig import Rig
+from tasks.console.scanner_clock import ScannerClock
 from tasks.console.session import Session, choose_phases
 from tasks.console.site import Site
 from tasks.console.wiring import KEYBOARD, wire
@@ -115,6 +116,17 @@ def test_a_full_run_follows_a_drifting_scanner_through_late_pulses(scan, rate):
     assert world.sidecar["Completed"]
     assert world.sidecar["Timing"]["MeasuredRepetitionTime"] == pytest.approx(2 * rate, abs=1e-4)
     assert not world.timing_faults
+
+
+def test_a_stalling_computer_does_not_slip_an_accelerated_run_by_a_volume():
+    for seed in range(20):
+        dice, time = random.Random(seed), 0.0
+        scanner = ScannerClock(2.0, 0, report=lambda _: None, speed=50)
+        scanner.add(time)
+        for volume in range(1, 206):
+            delay = dice.expovariate(1 / 0.3) + (dice.random() < 0.1) * dice.uniform(0, 5)
+            scanner.add(time := max(time + 0.01, 2 * volume + delay))
+        assert scanner.scanner_time(410) == pytest.approx(410, abs=0.6)
 
 
 def test_missed_doubled_and_stray_pulses_shift_nothing(scan):

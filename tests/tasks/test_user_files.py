@@ -49,7 +49,9 @@ def test_a_bad_site_file_names_the_mend(write, text, message):
 
 def test_a_site_file_from_notepad(write, tmp_path):
     text = "\ufeff[Scanner]\r\nDummy-Volumes = 3\r\n[screen]\r\nmirror = 'Both'\r\n"
-    site = read_site(write("site.toml", text + "[stimuli]\r\nfaces = 'pictures'\r\n"))
+    site = read_site(
+        write("site.toml", text + "[export]\ntr = 2\n[stimuli]\r\nfaces = 'pictures'\r\n")
+    )
     assert (site.scanner.dummy_volumes, site.screen.mirror) == (3, "both")
     assert site.stimuli.faces == tmp_path / "pictures"
 
