@@ -14,6 +14,7 @@ from scipy import ndimage
 
 from scanner_sim import Participant
 from tasks.paradigms.faces import Faces
+from voxcore import atlas
 from voxcore.bids import find_runs
 from voxcore.imaging import (
     Realigner,
@@ -21,6 +22,7 @@ from voxcore.imaging import (
     framewise_displacement,
     motion_parameters,
     resample,
+    rigid_matrix,
 )
 
 _UNSTEADY = 6
@@ -78,8 +80,26 @@ def simulated_profiles(people: int = 6) -> pd.DataFrame:
     return pd.DataFrame(noise_profile(run.data, run.affine) for run in runs)
 
 
+def realignment_error(person: Participant) -> tuple[float, float]:
+    """How far the brain lies in run 2 from run 1, and by how much realignment misses that (mm)."""
+    first, second = person.run(1), person.run(2)
+    realigner = Realigner(first.data[..., _UNSTEADY], first.affine)
+    points = atlas.coordinates(first.data.shape, first.affine)[person.scanner.brain_mask][::50]
+    points = np.c_[points, np.ones(len(points))].T
+    back = np.linalg.inv(rigid_matrix(first.motion[_UNSTEADY]))
+    distances = []
+    for index in range(_UNSTEADY, second.data.shape[3]):
+        planted = rigid_matrix(second.motion[index]) @ back
+        others = np.eye(4), realigner.estimate(second.data[..., index])
+        distances.append([np.linalg.norm((planted - m) @ points, axis=0).mean() for m in others])
+    moved, missed = np.mean(distances, axis=0)
+    return moved, missed
+
+
 if __name__ == "__main__":
     real = real_profiles(Path(os.environ["VOXLOOP_TEST_DATA"]))
     table = {"real": real, "simulated": simulated_profiles()}
     summary = {name: rows.agg(["mean", "min", "max"]).T for name, rows in table.items()}
     print(pd.concat(summary, axis=1).round(2).to_string())
+    errors = [realignment_error(Participant("faces", label)) for label in ("01", "02", "03")]
+    print("Planted motion of {:.2f} mm is recovered to {:.3f} mm.".format(*np.mean(errors, axis=0)))

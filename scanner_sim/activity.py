@@ -71,7 +71,8 @@ class Brain:
         candidates = np.flatnonzero(responsive > 0.02)
         points, responsive = points[:, candidates], responsive[candidates]
         usual_peak = np.clip(generator(*person, "haemodynamics").normal(5, 0.4), 4, 6)
-        voxels, weights, peaks = [], [], []
+        voxels, weights = [], []
+        peaks: list[float] = []
         for name, sites in sources.items():
             self._sites_of[name] = range(len(peaks), len(peaks) + len(sites))
             for number, site in enumerate(sites):

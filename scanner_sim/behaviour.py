@@ -55,7 +55,7 @@ class FaceResponder(Responder):
     RATINGS = ("hc_new", "lc_new", "lc_old", "hc_old", "r_old")
     # The strength of old faces, the criteria between ratings, and each rating's mean time.
     EXPLICIT = (1.20, (-0.98, 0.56, 1.52, 2.42), (1.909, 2.168, 2.318, 2.138, 1.804))
-    IMPLICIT = (1.86, (-0.70, 0.84, 1.84, 3.25), (1.744, 1.892, 2.017, 1.802, 1.729))
+    IMPLICIT = (1.95, (-0.78, 0.80, 1.92, 3.35), (1.744, 1.892, 2.017, 1.802, 1.729))
     usual_lapses = 0.005
 
     def __init__(self, study: str, rng: np.random.Generator) -> None:

@@ -152,7 +152,7 @@ class ClosedLoop:
 
     def _see(self, row: Row, phase: Phase, scan: Scan) -> None:
         """Make up the participant's mind at a trial's first screen."""
-        number = row.get("trial")
+        number = row.get("trial", 0)
         if number in self._answered or number not in range(1, len(phase.trials) + 1):
             return
         self._answered.add(number)

@@ -59,36 +59,35 @@ class SeriesWriter:
         header.file_meta = FileMetaDataset()
         header.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         visit = [name.subject, name.session or ""]
-        header.update(
-            {
-                "SOPClassUID": MRImageStorage,
-                "Modality": "MR",
-                "Manufacturer": "SIEMENS",
-                "ManufacturerModelName": "voxloop play",
-                "SoftwareVersions": "syngo MR E11",
-                "PatientName": f"sub-{name.subject}",
-                "PatientID": f"sub-{name.subject}",
-                "PatientPosition": "HFS",
-                "ImageComments": "Simulated by voxloop" if simulated else "Played by voxloop",
-                "StudyInstanceUID": generate_uid(entropy_srcs=["study", *visit]),
-                "FrameOfReferenceUID": generate_uid(entropy_srcs=["frame", *visit]),
-                "SeriesInstanceUID": generate_uid(),
-                "SeriesNumber": self.number,
-                "SeriesDescription": description[:64],
-                "ProtocolName": description[:64],
-                "StudyDate": f"{self.began:%Y%m%d}",
-                "StudyTime": "000000",
-                "SeriesTime": f"{self.began:%H%M%S.%f}",
-                "ImageOrientationPatient": _decimals(geometry.directions[:2]),
-                "PixelSpacing": _decimals(geometry.mm[1::-1]),
-                "SliceThickness": _decimals(geometry.mm[2])[0],
-                "SpacingBetweenSlices": _decimals(geometry.mm[2])[0],
-                "SamplesPerPixel": 1,
-                "PhotometricInterpretation": "MONOCHROME2",
-                "BitsAllocated": 16,
-                "BitsStored": 16,
-                "HighBit": 15,
-            }
+        _set(
+            header,
+            SOPClassUID=MRImageStorage,
+            Modality="MR",
+            Manufacturer="SIEMENS",
+            ManufacturerModelName="voxloop play",
+            SoftwareVersions="syngo MR E11",
+            PatientName=f"sub-{name.subject}",
+            PatientID=f"sub-{name.subject}",
+            PatientPosition="HFS",
+            ImageComments="Simulated by voxloop" if simulated else "Played by voxloop",
+            StudyInstanceUID=generate_uid(entropy_srcs=["study", *visit]),
+            FrameOfReferenceUID=generate_uid(entropy_srcs=["frame", *visit]),
+            SeriesInstanceUID=generate_uid(),
+            SeriesNumber=self.number,
+            SeriesDescription=description[:64],
+            ProtocolName=description[:64],
+            StudyDate=f"{self.began:%Y%m%d}",
+            StudyTime="000000",
+            SeriesTime=f"{self.began:%H%M%S.%f}",
+            ImageOrientationPatient=_decimals(geometry.directions[:2]),
+            PixelSpacing=_decimals(geometry.mm[1::-1]),
+            SliceThickness=_decimals(geometry.mm[2])[0],
+            SpacingBetweenSlices=_decimals(geometry.mm[2])[0],
+            SamplesPerPixel=1,
+            PhotometricInterpretation="MONOCHROME2",
+            BitsAllocated=16,
+            BitsStored=16,
+            HighBit=15,
         )
 
     def stored(self, image: np.ndarray) -> np.ndarray:
@@ -126,16 +125,15 @@ def export_t1(
 ) -> None:
     geometry = Geometry(image.shape, affine)
     writer = SeriesWriter(export, name, t1_description(name), geometry, simulated)
-    writer.header.update(
-        {
-            "ImageType": ["ORIGINAL", "PRIMARY", "M", "ND"],
-            "ScanningSequence": ["GR", "IR"],
-            "SequenceVariant": ["SK", "SP", "MP"],
-            "MRAcquisitionType": "3D",
-            "RepetitionTime": 2300,
-            "EchoTime": 3,
-            "AcquisitionNumber": 1,
-        }
+    _set(
+        writer.header,
+        ImageType=["ORIGINAL", "PRIMARY", "M", "ND"],
+        ScanningSequence=["GR", "IR"],
+        SequenceVariant=["SK", "SP", "MP"],
+        MRAcquisitionType="3D",
+        RepetitionTime=2300,
+        EchoTime=3,
+        AcquisitionNumber=1,
     )
     slices = geometry.slices(writer.stored(image))
     _add_private(writer.header, {}, {"sSliceArray.lSize": 1, "sKSpace.lImagesPerSlab": len(slices)})
@@ -163,16 +161,15 @@ class Mosaics:
             (columns, rows) @ geometry.steps[:2]
         )
         header = self._writer.header
-        header.update(
-            {
-                "ImageType": ["ORIGINAL", "PRIMARY", "M", "ND", "MOSAIC"],
-                "ScanningSequence": "EP",
-                "SequenceVariant": "SK",
-                "SequenceName": f"epfid2d1_{columns}",
-                "MRAcquisitionType": "2D",
-                "RepetitionTime": _decimals(1000 * series.tr)[0],
-                "AcquisitionMatrix": [columns, 0, 0, rows],
-            }
+        _set(
+            header,
+            ImageType=["ORIGINAL", "PRIMARY", "M", "ND", "MOSAIC"],
+            ScanningSequence="EP",
+            SequenceVariant="SK",
+            SequenceName=f"epfid2d1_{columns}",
+            MRAcquisitionType="2D",
+            RepetitionTime=_decimals(1000 * series.tr)[0],
+            AcquisitionMatrix=[columns, 0, 0, rows],
         )
         for keyword in ("FlipAngle", "MagneticFieldStrength"):
             if isinstance(value := series.sidecar.get(keyword), int | float):
@@ -208,6 +205,11 @@ class Mosaics:
             pixels = mosaic.reshape(side * slices.shape[1], -1)
             files.append(writer.file(instance, pixels, self._corner, seconds))
         return files
+
+
+def _set(header: Dataset, **values: Any) -> None:
+    for keyword, value in values.items():
+        setattr(header, keyword, value)
 
 
 def _decimals(values: Any) -> list[str]:

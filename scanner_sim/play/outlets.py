@@ -36,8 +36,15 @@ class WireOutlet:
     def anatomy(self, run: Performance) -> None:
         assert run.t1 is not None
         voxels, affine = run.t1()
-        whose = {"subject": run.name.subject, "session": run.name.session}
-        self._sender.send(Anatomy(stream=uuid.uuid4().hex, affine=affine, voxels=voxels, **whose))
+        self._sender.send(
+            Anatomy(
+                stream=uuid.uuid4().hex,
+                affine=affine.tolist(),
+                voxels=voxels,
+                subject=run.name.subject,
+                session=run.name.session,
+            )
+        )
         drain(self._sender, self._patience)
 
     def volume(self, run: Performance, index: int, voxels: np.ndarray, age: float) -> None:

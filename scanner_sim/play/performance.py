@@ -68,9 +68,9 @@ def recorded(path: Path) -> Performance:
             "Correct its sidecar."
         )
     series = Series(
-        affine=run.affine,
+        affine=run.affine.tolist(),
         tr=run.tr,
-        slice_times=times,
+        slice_times=None if times is None else tuple(times),
         echo_times=tuple(time for _, time in run.echoes) or None,
         name=run.name,
         volumes=run.n_volumes,
@@ -127,9 +127,9 @@ def simulated(person: Participant, run: int) -> Performance:
 def series_of(person: Participant, name: RunName, volumes: int) -> Series:
     scanner = person.scanner
     return Series(
-        affine=scanner.grid.affine,
+        affine=scanner.grid.affine.tolist(),
         tr=scanner.tr,
-        slice_times=scanner.slice_times if scanner.native else None,
+        slice_times=tuple(scanner.slice_times) if scanner.native else None,
         name=name,
         volumes=volumes,
         simulated=True,

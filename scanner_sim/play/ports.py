@@ -32,14 +32,18 @@ class Port(Protocol):
 
 
 def open_serial(name: str, baud: int) -> Port:
-    """ "pty" and "socket://HOST:PORT" make a port. Any other name is a real one."""
+    """Make a port for pty or socket://HOST:PORT. Any other name is a real port's."""
     if name.lower() == "pty":
         return Pty()
     return TcpPort(name) if name.lower().startswith("socket:") else Cable(name, baud)
 
 
 def _byte(code: str) -> bytes:
-    return bytes([int(code, 16)]) if len(code) > 1 else code.encode("ascii")
+    if code.startswith("0x"):
+        return bytes([int(code, 16)])
+    if len(code) > 1 or not code.isascii():
+        raise UserError(f"the key '{code}' can't be sent on a serial line. Give --keyboard.")
+    return code.encode("ascii")
 
 
 class Pty:

@@ -8,7 +8,7 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
-from benchmarks.realism import real_profiles, simulated_profiles
+from benchmarks.realism import real_profiles, realignment_error, simulated_profiles
 from scanner_sim import Participant
 from scanner_sim.activity import Burst, Site, step_responses
 from scanner_sim.bold import Scan, Scanner
@@ -17,7 +17,7 @@ from tasks.paradigms import all_paradigms, get_paradigm
 from tasks.paradigms.faces import Faces
 from tasks.schedule import Options
 from voxcore import atlas
-from voxcore.imaging import Realigner, Smoother, rigid_matrix
+from voxcore.imaging import Smoother
 
 SHORT = Options(runs=2, trials=4)
 
@@ -75,19 +75,8 @@ def test_each_study_has_its_papers_protocol_and_a_bright_first_volume(study):
 
 def test_realignment_recovers_the_planted_motion():
     person = Participant("faces", "03", options=Options(runs=2, trials=12))
-    first, second = person.run(1), person.run(2)
-    realigner = Realigner(first.data[..., 6], first.affine)
-    points = atlas.coordinates(first.data.shape, first.affine)[person.scanner.brain_mask][::50]
-    points = np.c_[points, np.ones(len(points))].T
-    back = np.linalg.inv(rigid_matrix(first.motion[6]))
-    errors, moved = [], []
-    for index in range(6, second.data.shape[3]):
-        planted = rigid_matrix(second.motion[index]) @ back
-        found = realigner.estimate(second.data[..., index])
-        errors.append(np.linalg.norm((found - planted) @ points, axis=0).mean())
-        moved.append(np.linalg.norm(planted @ points - points, axis=0).mean())
-    assert np.mean(moved) > 0.5
-    assert np.mean(errors) < 0.06
+    moved, missed = realignment_error(person)
+    assert moved > 0.5 and missed < 0.06
 
 
 def test_noise_is_like_a_real_scans(data):

@@ -110,9 +110,9 @@ def play(
     )
     try:
         if Path(source).suffix or len(Path(source).parts) > 1:
-            simulation = {"listen": listen, "subject": subject, "run": run, "seed": seed}
-            simulation |= {"effect": effect, "runs": runs, "trials": trials}
-            for name, value in (simulation | {"resolution": resolution}).items():
+            person_options = {"listen": listen, "subject": subject, "seed": seed, "effect": effect}
+            run_options = {"run": run, "runs": runs, "trials": trials, "resolution": resolution}
+            for name, value in (person_options | run_options).items():
                 if value is not None:
                     raise UserError(f"--{name} is for a simulated STUDY, not for a file.")
             session.play(performance.recorded(Path(source)), setup, _say)
