@@ -33,11 +33,23 @@ def run_r(code: str, **arrays: np.ndarray) -> list[np.ndarray]:
     return results
 
 
+def load_glmnet(thresh: float) -> str:
+    """R code that loads glmnet with this tolerance, which version 5 moved out of the arguments."""
+    return f"""suppressMessages(library(glmnet))
+        if (packageVersion("glmnet") >= "5") {{
+            glmnet.control(thresh = {thresh}, maxit = 1e7)
+        }} else {{
+            glmnet <- function(...) glmnet::glmnet(..., thresh = {thresh}, maxit = 1e7)
+            cv.glmnet <- function(...) glmnet::cv.glmnet(..., thresh = {thresh}, maxit = 1e7)
+        }}
+        """
+
+
 def glmnet_paths(
     cases: list[tuple[np.ndarray, np.ndarray, float]], repeats: int = 1, thresh: float = 1e-7
 ) -> list[tuple[ElasticNetPath, float]]:
     """For each (X, y, α): glmnet's path and its best CPU time in seconds, by one start of R."""
-    code = [f"suppressMessages(library(glmnet)); glmnet.control(thresh = {thresh}, maxit = 1e7)"]
+    code = [load_glmnet(thresh)]
     arrays = {}
     for k, (X, y, alpha) in enumerate(cases):
         arrays |= {f"X{k}": X, f"y{k}": y}

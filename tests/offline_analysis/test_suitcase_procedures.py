@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.glmnet_peer import run_r
+from benchmarks.glmnet_peer import load_glmnet, run_r
 from offline_analysis.cache import Cache
 from offline_analysis.jobs import Workers
 from offline_analysis.studies.suitcase.options import SuitcaseOptions
@@ -46,7 +46,7 @@ def test_the_published_scores_are_those_of_cv_glmnet_on_the_same_folds():
     X = maps(1, effect=0.9)
     ours = validator(permutations=0, l1_steps=4).published(X)
     (theirs,) = run_r(
-        """suppressMessages(library(glmnet)); glmnet.control(thresh = 1e-11)
+        load_glmnet(1e-11) + """
         y <- rep(0:1, 20); lambda <- glmnet(X, y, family = "binomial", alpha = alpha)$lambda
         cv <- cv.glmnet(X, y, family = "binomial", alpha = alpha, foldid = folds, lambda = lambda,
                         keep = TRUE)

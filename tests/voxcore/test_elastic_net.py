@@ -8,6 +8,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from benchmarks.glmnet_peer import (
     brain_like,
     glmnet_paths,
+    load_glmnet,
     objective,
     run_r,
     standardised_coefs,
@@ -139,7 +140,7 @@ def test_cross_validation_equals_cv_glmnet():
     X, y = problem("smooth")
     folds = np.random.default_rng(0).permutation(40) % 5
     deviance, best = run_r(
-        """suppressMessages(library(glmnet)); glmnet.control(thresh = 1e-11)
+        load_glmnet(1e-11) + """
         lambda <- glmnet(X, y, family = "binomial", alpha = 0.5)$lambda
         cv <- cv.glmnet(X, y, family = "binomial", alpha = 0.5, foldid = folds, lambda = lambda)
         emit(cv$cvm); emit(cv$lambda.min)""",
