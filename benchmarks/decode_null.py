@@ -1,15 +1,16 @@
 """How often `decode` finds an effect in autocorrelated noise, from files to p-value."""
 
-import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.harness import Row, show
 from offline_analysis.decoding import decode
 from offline_analysis.jobs import Workers
-from tests.offline_analysis.synthetic import write_dataset
+from tests.offline_analysis.synthetic import null_results, write_dataset
 
 DESIGNS: dict[str, tuple[dict, dict]] = {
     "random order": ({}, {}),
@@ -24,34 +25,44 @@ DESIGNS: dict[str, tuple[dict, dict]] = {
     "three to one": ({"classes": "aaab"}, {}),
     "one run, in stretches": ({"runs": 1, "trials": 50}, {"leave_out": "stretch"}),
     "across four people": ({"people": 4, "runs": 1, "mni": True}, {"leave_out": "subject"}),
-    "searchlight, any cluster": ({}, {"searchlight": True}),
 }
 
 
-def measure(datasets: int = 200, designs: int = 3) -> list[Row]:
-    rows = []
-    for design, (data, options) in list(DESIGNS.items())[:designs]:
-        outcomes = []
-        for seed in range(datasets):
-            with tempfile.TemporaryDirectory() as folder:
-                result = decode(
-                    write_dataset(Path(folder), seed, **data),
-                    workers=Workers(1, quiet=True),
-                    classes=["a", "b"],
-                    realign=False,
-                    permutations=200,
-                    **options,
-                )
-            p, summary, spheres = result.p_value, result.summary, result.decoded[0].searchlight
-            if spheres and spheres.test:
-                p = spheres.test.p_cluster.min()
-            outcomes.append((p < 0.05, summary["ci_low"] <= 0.5 <= summary["ci_high"]))
-        rate, coverage = np.mean(outcomes, axis=0)
-        note = f"of {datasets} have p < 0.05; the interval holds chance in {coverage:.1%}"
-        rows.append(Row(f"Null data: {design}", 100 * rate, "%", note=note))
-        print(rows[-1].job, f"{rate:.1%}", file=sys.stderr)
-    return rows
+def _row(design: str, results: pd.DataFrame) -> Row:
+    covered = ((results["ci_low"] <= 0.5) & (results["ci_high"] >= 0.5)).mean()
+    note = f"of {len(results)} have p < 0.05; the interval holds chance in {covered:.1%}"
+    return Row(f"Null data: {design}", 100 * (results["p_value"] < 0.05).mean(), "%", note=note)
+
+
+def by_design(datasets: int = 400) -> Iterator[Row]:
+    """Each design is fixed, and only the noise is drawn anew."""
+    for design, (data, options) in DESIGNS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            yield _row(design, null_results(Path(folder), datasets, data, options))
+
+
+def one_by_one(datasets: int = 200) -> Iterator[Row]:
+    """Separate data sets, each with its own random order of trials."""
+    summaries, clusters = [], []
+    for seed in range(datasets):
+        with tempfile.TemporaryDirectory() as folder:
+            result = decode(
+                write_dataset(Path(folder), seed),
+                workers=Workers(1, quiet=True),
+                classes=["a", "b"],
+                realign=False,
+                permutations=200,
+                searchlight=True,
+            )
+        summaries.append(result.summary)
+        clusters += [s.test.p_cluster.min() < 0.05 for _, s, _ in result.searchlights if s.test]
+    yield _row("separate data sets", pd.DataFrame(summaries))
+    yield Row("Null data: searchlight", 100 * np.mean(clusters), "%", note="have any cluster")
+
+
+def measure() -> list[Row]:
+    return [*one_by_one(), *by_design()]
 
 
 if __name__ == "__main__":
-    show(measure(*map(int, sys.argv[1:])))
+    show(measure())

@@ -1,9 +1,12 @@
 """Small BIDS data sets of autocorrelated noise, with or without a planted pattern."""
 
+import nibabel as nib
 import numpy as np
 import pandas as pd
 from scipy import signal
 
+from offline_analysis.decoding import decode
+from offline_analysis.jobs import Workers
 from voxcore.bids.names import RunName
 from voxcore.bids.write import ensure_dataset, write_bold
 from voxcore.patterns import trial_regressors
@@ -62,3 +65,13 @@ def write_dataset(
             events = {"onset": onsets, "duration": duration, "trial_type": np.array(names)[labels]}
             write_table(name.path(root, "events.tsv"), pd.DataFrame(events | {"context": contexts}))
     return root
+
+
+def null_results(root, count, data, options, seed=0):
+    """Results for `count` null data sets of one design, stored side by side as atlas regions."""
+    shape = (count, 6, 6)
+    write_dataset(root, seed, shape=shape, **data)
+    labels = np.indices(shape, np.int16)[0] + 1
+    nib.Nifti1Image(labels, AFFINE).to_filename(root / "sets.nii")
+    options = {"classes": ["a", "b"], "realign": False, "permutations": 200} | options
+    return decode(root, workers=Workers(1, quiet=True), atlas=root / "sets.nii", **options).regions

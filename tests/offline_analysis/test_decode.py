@@ -10,13 +10,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_curve
 from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
 
 from offline_analysis import decoding
 from offline_analysis.cache import Cache
 from offline_analysis.decoding.classify import Model, Problem, candidate_models, model_maps, score
 from offline_analysis.decoding.folds import GAP, make_folds, relabel
 from offline_analysis.jobs import Workers
-from tests.offline_analysis.synthetic import AFFINE, PLANTED, write_dataset
+from tests.offline_analysis.synthetic import AFFINE, PLANTED, null_results, write_dataset
+from voxcore.learning import NaiveBayes, RidgeLogistic
 from voxloop.cli import main
 
 WORKERS = Workers(1, quiet=True)
@@ -106,6 +108,11 @@ def test_a_rare_class_is_not_swamped(voxels, separation):
     assert best_possible > 0.85 and scores.accuracy[0] > best_possible - 0.04
 
 
+@pytest.mark.parametrize("classifier", [RidgeLogistic, NaiveBayes])
+def test_our_classifiers_pass_scikit_learns_checks(classifier):
+    assert len(check_estimator(classifier(), on_skip=None)) > 40
+
+
 def test_tuning_sees_only_the_training_runs():
     rng = np.random.default_rng(1)
     labels, runs = np.resize([0, 1], 80), np.arange(80) // 20
@@ -130,12 +137,10 @@ def test_the_pattern_ignores_a_voxel_that_only_cancels_noise():
     assert pattern[0, 0] > 5 * abs(pattern[0, 1])
 
 
-def test_null_data_keeps_the_error_rate(tmp_path):
-    p_values = [
-        decode(write_dataset(tmp_path / str(seed), seed, runs=3, shape=(3, 3, 3))).p_value
-        for seed in range(200)
-    ]
-    assert 0.02 <= np.mean(np.array(p_values) < 0.05) <= 0.08
+@pytest.mark.parametrize("order", ["random", "threes"])
+def test_null_data_keeps_the_error_rate(tmp_path, order):
+    results = null_results(tmp_path, 300, {"order": order}, {})
+    assert 0.02 <= (results["p_value"] < 0.05).mean() <= 0.08
 
 
 def test_streaks_survive_relabelling():
