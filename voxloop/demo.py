@@ -41,7 +41,7 @@ def run_demo(study: str, out: Path, effect: float, trials: int | None, browser: 
     write_cohort(
         study, bids, [_SUBJECT], effect=effect, options=options, only_runs=training, t1=False
     )
-    _write_mask(person, mask)
+    write_preset_mask(person, mask)
 
     _step("2. Training a decoder through the live pipeline")
     with Command("train", bids, model, "--mask", mask, echo=_indented) as trainer:
@@ -105,7 +105,7 @@ def _scan(
         service.expect("is written")
 
 
-def _write_mask(person: Participant, path: Path) -> None:
+def write_preset_mask(person: Participant, path: Path) -> None:
     """The preset's mask from the simulator's own anatomy, which spares the demo ANTs."""
     scanner = person.scanner
     excluded = in_regions(scanner.positions.reshape(3, -1).T, person.paradigm.preset.exclude)

@@ -63,7 +63,9 @@ def test_someone_else_is_recorded_but_not_decoded(model, tmp_path, fault):
     data, rows = heads.run(9, volumes=20)
     name = replace(NAME, subject="02") if fault == "wrong_participant" else NAME
     if fault == "misaligned":
-        data = np.repeat((heads.head(7) * (1 + 0.5 * heads.texture(8)))[..., None], 20, axis=3).astype(np.int16)
+        data = np.repeat(
+            (heads.head(7) * (1 + 0.5 * heads.texture(8)))[..., None], 20, axis=3
+        ).astype(np.int16)
     with serving(tmp_path, model) as service:
         send(service.sender, *messages(data, rows, name))
     assert fault in alarms(service) and not of_kind(service, "trial")

@@ -65,14 +65,14 @@ def test_slice_times_are_allowed_for(space):
     times = (np.arange(64) * 2.0 + late[:, None]).ravel()
     response = trial_regressors(np.array([100.0]), np.array([6.0]), times).reshape(18, 64)
     noise = np.random.default_rng(0).normal(0, 40, (*heads.SHAPE, 64))
-    data = heads.head()[..., None] + 15 * response + noise
+    data = heads.head()[..., None] + 90 * response + noise
     rising, depth = Preset(("a", "b"), window=(3, 5)), space.points[:, 2]
 
     def late_over_early(slice_times):
         (trial,), _ = cut(space, rising, data, [{"onset": 100}], timing=Timing(2.0, slice_times))
         return trial.pattern[depth > 10].mean() / trial.pattern[depth < -10].mean()
 
-    assert late_over_early(None) > 1.4 and abs(late_over_early(late) - 1) < 0.2
+    assert late_over_early(None) > 2 and abs(late_over_early(late) - 1) < 0.2
 
 
 def test_a_jolt_spoils_its_trial_alone(space):

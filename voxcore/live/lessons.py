@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from voxcore.errors import UserError
+from voxcore.learning import auc
 from voxcore.live.classifier import MIN_TRIALS, Classifier, can_fit, fit_classifier
 from voxcore.live.model import Model, item_fold
 from voxcore.live.pipeline import Pipeline
@@ -142,7 +143,11 @@ class Validation:
         def share(part: np.ndarray, whole: np.ndarray) -> float | None:
             return float(part.sum() / whole.sum()) if whole.any() else None
 
+        area = math.nan
+        if self.probabilities.shape[1] == 2:
+            area = float(auc(self.labels, self.probabilities[:, 1]))
         return {
+            "auc": None if math.isnan(area) else area,
             "trials": int(self.tested.sum()),
             "correct": int(self.correct.sum()),
             "accuracy": share(self.correct, self.tested),

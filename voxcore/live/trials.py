@@ -146,7 +146,8 @@ class TrialCutter:
             targets, others = self._responses(number, volumes, last)
         else:
             targets = shares * max(1.0, (end - start) / tr)
-            others = np.zeros((*targets.shape, 0))
+            # What a late slice sees after the window is still response, and no baseline.
+            others = (volumes * tr >= (end + shifts)[:, None])[..., None].astype(float)
         pattern = history.estimate(volumes, targets, others, self.pipeline.blend)
         return Trial(number, last, pattern, spoilt)
 
