@@ -1,7 +1,7 @@
 """`voxloop decode` with 1,000 permutations against a plain nilearn and scikit-learn script.
 
 Both sides are new processes on one core and start from the files, with nothing cached. The script
-makes 50 permutations and its time for them is scaled up; `--full` has it make all 1,000.
+makes 20 permutations and its time for them is scaled up; `--full` has it make all 1,000.
 """
 
 import json
@@ -67,7 +67,7 @@ def _ours(root: Path, *options: object) -> tuple[float, float]:
     return seconds, results["accuracy"]
 
 
-def measure(sampled: int = 50) -> list[Row]:
+def measure(sampled: int = 20) -> list[Row]:
     data = Path(os.environ["VOXLOOP_TEST_DATA"])
     haxby, pydecnef = data / "haxby_slice", data / "pydecnef"
     mask = haxby / "sourcedata" / "mask.nii.gz"
@@ -93,4 +93,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--plain"]:
         plain_script(*sys.argv[2:])
     else:
-        show(measure(PERMUTATIONS if "--full" in sys.argv else 50))
+        show(measure(PERMUTATIONS if "--full" in sys.argv else 20))

@@ -56,7 +56,7 @@ def fill_report(report: Report, result: Result) -> None:
         tested = "" if motion["p_value"] is None else f" (p = {format_p(motion['p_value'])})"
         section.text(f"Control: head motion alone gives {motion['accuracy']:.1%}{tested}.")
     if len(result.people) > 1:
-        section.table(result.people, "People. Their own p-values are not corrected.")
+        section.table(result.people, "People, with no correction for their number")
     section.table(result.folds, "Folds")
     if len(result.regions):
         section = report.section("Regions")
@@ -77,7 +77,7 @@ def _overview(result: Result) -> "Figure":
     if len(values) > 1:
         # Bins a whole number of trials wide, or accuracy's steps would show as a comb.
         step = 1 / result.n_trials
-        width = step * np.ceil(max(np.ptp(values[1:]), step) / step / 30)
+        width = step * np.ceil(max(np.ptp(values[1:]), step) / step / 18)
         edges = np.arange(values[1:].min() - step / 2, values[1:].max() + width, width)
         null.stairs(np.histogram(values[1:], edges)[0], edges, fill=True, color="#aab3bd")
     null.axvline(values[0], color=PALETTE[1], linewidth=2)

@@ -49,11 +49,17 @@ def resolve(settings: Settings, runs: Sequence[Run], notes: Notes) -> Settings:
             settings = replace(settings, item_column=settings.item_column or preset.item_column)
             if settings.estimator == "auto" and settings.window is None:
                 settings = replace(settings, window=preset.window, estimator=preset.estimator)
-            if preset.exclude and not (settings.exclude or settings.mask or settings.regions):
-                notes.warn(
-                    "What is seen or pressed can give this task's answer away. To leave those "
-                    f"regions out, add --exclude {' '.join(preset.exclude)}."
-                )
+            chosen = settings.exclude or settings.mask or settings.regions or settings.atlas
+            if preset.exclude and not chosen:
+                risk = "What is seen or pressed can give this task's answer away"
+                regions = " ".join(preset.exclude)
+                if runs[0].in_mni or settings.space == "mni" or settings.across_people:
+                    settings = replace(settings, exclude=preset.exclude)
+                    notes.exclude(f"Regions: {regions}", f"{risk}. --exclude none keeps them.")
+                else:
+                    notes.warn(f"{risk}. To leave those regions out, add --exclude {regions}.")
+    if settings.exclude == ("none",):
+        settings = replace(settings, exclude=())
     tables = [label_events(run, settings) for run in runs]
     events = pd.concat(tables)
     duration = float(events["duration"][events["label"] >= 0].fillna(0).median())

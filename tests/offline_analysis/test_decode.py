@@ -17,7 +17,9 @@ from offline_analysis.cache import Cache
 from offline_analysis.decoding.classify import Model, Problem, candidate_models, model_maps, score
 from offline_analysis.decoding.folds import GAP, make_folds, relabel
 from offline_analysis.jobs import Workers
+from scanner_sim import write_cohort
 from tests.offline_analysis.synthetic import AFFINE, PLANTED, null_results, write_dataset
+from voxcore import atlas
 from voxcore.learning import NaiveBayes, RidgeLogistic
 from voxloop.cli import main
 
@@ -232,6 +234,15 @@ def test_searchlight_regions_and_stale_maps(group, tmp_path):
     regions = decode(group, out, atlas=tmp_path / "atlas.nii.gz").regions.set_index("region")
     assert regions["p_corrected"].iloc[0] < 0.05 < regions["p_corrected"]["region 7"]
     assert not list(out.glob("maps/*searchlight*")) and not (out / "clusters.tsv").exists()
+
+
+def test_our_own_tasks_leave_out_the_regions_that_give_the_answer_away(tmp_path):
+    write_cohort("suitcase", tmp_path, subjects=1, space="mni", runs=2, resolution=12)
+    options = {"classes": ["knowing", "reckless"], "permutations": 0}
+    guarded, whole = decode(tmp_path, **options), decode(tmp_path, exclude="none", **options)
+    run = whole.decoded[0].run
+    visual = atlas.region_mask("visual", run.shape[:3], run.affine)
+    assert whole.decoded[0].mask[visual].any() and not guarded.decoded[0].mask[visual].any()
 
 
 def test_named_regions(group):

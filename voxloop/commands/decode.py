@@ -99,7 +99,7 @@ def decode(
     resample_mask
         The mask or atlas lines up with the data, although it is on another grid.
     exclude
-        AAL regions or groups (visual, motor, cerebellum) to leave out.
+        AAL regions or groups (visual, motor, cerebellum) to leave out, or none.
     regions
         AAL regions or groups to decode one by one, or all.
     atlas
