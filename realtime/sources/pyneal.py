@@ -31,7 +31,7 @@ class PynealSource:
         host, _ = split_address(address)
         self._settings = settings or ExportSettings()
         self._notices = Notices()
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket: zmq.Socket = zmq.Socket(zmq.Context.instance(), zmq.PAIR)
         self._socket.maxmsgsize, self._socket.linger = MAX_VOXEL_BYTES, 200
         try:
             self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
@@ -40,7 +40,7 @@ class PynealSource:
             raise UserError(
                 f"Can't listen for Pyneal on {address}: {error.strerror}. Choose another address."
             ) from None
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         if not is_loopback(host):
             log.warning(
                 "Pyneal's link is not encrypted: anyone who reaches %s can use it.", address

@@ -14,7 +14,16 @@ import zmq
 
 from realtime.feeder import feed
 from realtime.sources import PynealSource
-from tests.sources.exports import altered, assert_matches, copy, files, raw, volumes, write_t1
+from tests.sources.exports import (
+    altered,
+    assert_matches,
+    copy,
+    files,
+    of_kind,
+    raw,
+    volumes,
+    write_t1,
+)
 from voxcore.wire import Receiver, encode
 from voxloop.cli import main
 
@@ -22,22 +31,39 @@ from voxloop.cli import main
 @pytest.fixture
 def service(address):
     with closing(Receiver(address)) as receiver:
+        receiver.answered = set()
         yield receiver
+
+
+def receive(service):
+    """The next delivery. A sender that is kept waiting repeats itself, which is passed over."""
+    while identity((delivery := service.receive(120)).message) in service.answered:
+        service.acknowledge(delivery)
+    return delivery
+
+
+def answer(service, delivery):
+    service.answered.add(identity(delivery.message))
+    service.acknowledge(delivery)
+
+
+def identity(message):
+    return message.kind, message.stream, getattr(message, "index", None)
 
 
 def take(service, count=1, acknowledge=True):
     messages = []
     for _ in range(count):
-        delivery = service.receive(120)
+        delivery = receive(service)
         messages.append(delivery.message)
         if acknowledge:
-            service.acknowledge(delivery)
+            answer(service, delivery)
     return messages
 
 
-def take_until_end(service):
+def take_until(service, is_last):
     messages = take(service)
-    while messages[-1].kind != "run_end":
+    while not is_last(messages[-1]):
         messages += take(service)
     return messages
 
@@ -72,7 +98,7 @@ def test_killed_feeder_carries_on_the_same_stream(data, export, service, start_f
     copy(paths[70:110], export / "new")
     start_feeder()
     copy(paths[110:], export / "new")
-    messages += take_until_end(service)
+    messages += take_until(service, lambda message: getattr(message, "volumes", 0) == 10)
     distinct = {(volume.index, volume.voxels.tobytes()): volume for volume in volumes(messages)}
     assert_matches(distinct.values(), raw(data, "dv26_interleaved").parent / "ref")
     assert (messages[-1].stream, messages[-1].volumes) == (messages[0].stream, 10)
@@ -88,7 +114,7 @@ def test_nothing_identifying_leaves(data, export, state, service, start_feeder):
     altered(paths, folder / "b", ImageOrientationPatient=None, **person)
     altered(paths, folder / "c", SpecificCharacterSet="Quillfeather", **person)
     write_t1(data, folder / "d", **person)
-    messages = take(service, 4)
+    messages = take_until(service, lambda message: message.kind == "anatomy")
     feeder.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
     left = feeder.stdout.read() + b"".join(encode(message)[0] for message in messages)
     assert feeder.wait() == 0 or sys.platform == "win32"
@@ -99,7 +125,7 @@ def test_nothing_identifying_leaves(data, export, state, service, start_feeder):
     uids = [header.SeriesInstanceUID, header.StudyInstanceUID, "1.3.12.2", "1.2.840"]
     for secret in ["quillfeather", "id90210", "19570813", *uids]:
         assert secret.encode() not in left.lower()
-    assert volumes(messages)[0].series.person == messages[-1].person
+    assert volumes(messages)[0].series.person == of_kind(messages, "anatomy")[0].person
 
 
 @pytest.mark.parametrize(
@@ -157,9 +183,9 @@ def test_pyneal_is_answered_once_the_volume_is_stored(service, pyneal, tr):
     pyneal.greet()
     for index in (1, 0, 3):
         voxels = pyneal.send(index, TR=tr)
-        delivery = service.receive(120)
+        delivery = receive(service)
         assert not pyneal.socket.poll(20)
-        service.acknowledge(delivery)
+        answer(service, delivery)
         assert pyneal.socket.recv_string() == f"received volIdx {index}"
         np.testing.assert_array_equal(delivery.message.voxels, voxels)
         assert (delivery.message.index, delivery.message.series.tr) == (index, pytest.approx(1.5))
@@ -168,8 +194,7 @@ def test_pyneal_is_answered_once_the_volume_is_stored(service, pyneal, tr):
 def test_pyneal_runs_are_told_apart_and_survive_bad_messages(service, pyneal):
     def send(index, offset=0):
         pyneal.send(index, offset)
-        while (message := take(service)[0]).kind != "volume":
-            pass
+        message = take_until(service, lambda message: message.kind == "volume")[-1]
         assert pyneal.socket.recv().startswith(b"received")
         return message.stream
 
@@ -189,6 +214,6 @@ def test_restart_frees_a_waiting_pyneal_sender(service, pyneal):
     pyneal.start()
     assert pyneal.socket.recv().startswith(b"received")
     pyneal.send(1)
-    while getattr(message := take(service)[0], "index", 0) == 0:
-        pass
-    assert message.stream == first.stream
+    assert (
+        take_until(service, lambda message: getattr(message, "index", 0))[-1].stream == first.stream
+    )

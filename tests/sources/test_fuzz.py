@@ -95,7 +95,7 @@ def test_damaged_files_do_not_stop_the_watching(data, export, watch, name):
         which = case % len(originals)
         (export / str(case)).write_bytes(damage(originals[which], spots[which], rng))
         if case % 40 == 39:
-            watching.run(0.5)
+            watching.run(0.05)
             for path in export.iterdir():
                 path.unlink()
     copy(files(data, "b17_ax_int35"), export / "sound")
