@@ -27,7 +27,7 @@ class Feedback:
         self.trial: dict[str, Any] | None = None
         self._stream: str | None = None
         self._seen: set[tuple] = set()
-        self._socket = zmq.Context.instance().socket(zmq.SUB)
+        self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.SUB)
         self._socket.subscribe(b"")
         with self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as handshakes:
             connect(self._socket, f"{address.rpartition(':')[0]}:{greeting['results_port']}", keys)

@@ -69,9 +69,12 @@ def feeding(service: Service, source: "VolumeSource", keys: Path | None) -> Iter
     def run() -> None:
         try:
             feed(source, address, keys, stop)
-        except Exception as error:
+        except Exception as error:  # its text may hold a path, and so a patient's name
             warnings.put(
-                ("alarm", f"Reading from the scanner has stopped: {error}. Restart `serve`.")
+                (
+                    "alarm",
+                    f"The scanner source failed ({type(error).__name__}). Restart `serve`.",
+                )
             )
 
     def pass_on(_: object) -> None:

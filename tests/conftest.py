@@ -32,3 +32,9 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure here: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def feeder_state(tmp_path_factory):
+    """Keeps the feeder's memory out of the home folder."""
+    os.environ["VOXLOOP_STATE"] = str(tmp_path_factory.mktemp("state"))

@@ -36,7 +36,7 @@ class Dashboard:
         self.url = f"http://{shown}:{listening.getsockname()[1]}/" + "?token=TOKEN" * bool(token)
         # Only whoever knows this secret, given to the child alone, gets results from this socket.
         secret = zmq.curve_keypair()[1]
-        self._socket = zmq.Context.instance().socket(zmq.XPUB)
+        self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.XPUB)
         self._socket.linger, self._socket.sndhwm = 200, 100_000
         self._socket.curve_server, self._socket.curve_secretkey = True, secret
         address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"

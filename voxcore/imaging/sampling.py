@@ -1,7 +1,8 @@
 """Reading a volume between its voxels. Beyond its edge, the edge's value carries on."""
 
 import numpy as np
-from numba import float32, int32, njit, uint32
+from numba import njit
+from numpy import float32, int32, uint32
 
 _BLOCK = 256  # points whose weights are worked out together, which lets that step vectorise
 

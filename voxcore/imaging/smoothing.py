@@ -25,7 +25,8 @@ class Smoother:
             out = np.empty(self.shape, np.float32, order="F")
         if not volume.shape == out.shape == self.shape:
             raise ValueError(f"Expected a volume of shape {self.shape}, not {volume.shape}.")
-        _smooth(np.asfortranarray(volume, np.float32).T, *self._kernels, out.T)
+        kx, ky, kz = self._kernels
+        _smooth(np.asfortranarray(volume, np.float32).T, kx, ky, kz, out.T)
         return out
 
 

@@ -1,7 +1,7 @@
 """A calibrated linear classifier whose every setting is chosen inside its training trials.
 
-Ridge logistic models are fitted for several voxel counts and penalties. Rather than bet on the
-best, which few trials can't identify, they are averaged by how well each predicts held-out runs.
+Ridge logistic models are fitted for several choices of voxels and penalty. Few trials can't
+tell which is best, so they are averaged by how well each predicts held-out runs.
 """
 
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from scipy.special import log_softmax, softmax
 from voxcore.learning import fit_ridge, gram_matrix
 
 MIN_TRIALS = 2  # of each class
-_VOXEL_COUNTS = (125, 500, 2000, 8000)  # and all of them
+_VOXEL_COUNTS = (125, 500, 2000, 8000)  # those that best separate the classes
+_EXPONENTS = (0, 1, 2)  # or all voxels, weighted by this power of their mean squared response
 _PENALTIES = (3.0, 100.0)  # C, for patterns scaled to unit length
 _INNER_FOLDS = 5
+_LEAST_SPREAD = 0.15  # of the logits: a model that seems useless still ranks its trials
 _EVIDENCE_WEIGHT = 0.5  # held-out trials are not independent, so their verdict is tempered
 
 
@@ -55,9 +57,7 @@ def fit_classifier(
     weights = np.zeros((held_out.shape[2], patterns.shape[1]))
     intercepts = np.zeros(len(weights))
     for share, fit in zip(slope * shares, candidates.fit(np.ones(len(labels), bool)), strict=True):
-        weights[:, fit.features] += share * (
-            fit.dual.T.astype(np.float32) @ candidates.centred[:, fit.features]
-        )
+        weights += share * fit.emphasis**2 * (fit.dual.T.astype(np.float32) @ candidates.centred)
         intercepts += share * fit.intercepts
     intercepts -= weights @ candidates.mean
     threshold = _threshold(softmax(slope * blended, axis=1), target_accuracy)
@@ -66,40 +66,46 @@ def fit_classifier(
 
 @dataclass(frozen=True)
 class _Fit:
-    features: np.ndarray | slice
+    emphasis: np.ndarray  # (features,) factors on the patterns; 0 leaves a voxel out
     logits: np.ndarray  # (trials, classes)
     dual: np.ndarray  # (trials, classes)
     intercepts: np.ndarray
 
 
 class _Candidates:
-    """Every voxel count at every penalty."""
+    """Every way of weighting the voxels, at every penalty."""
 
     def __init__(self, patterns: np.ndarray, labels: np.ndarray) -> None:
         self.labels = labels
         self.mean = patterns.mean(axis=0)
         self.centred = patterns - self.mean
         self._squares = self.centred**2
-        self._whole = gram_matrix(self.centred)
+        # Classes differ most where trials move the signal at all. This needs no labels, so all
+        # inner folds can share it.
+        power = self._squares.mean(axis=0) + self.mean**2
+        power /= max(power.max(), 1e-12)
+        self._shared = [
+            (power**exponent, gram_matrix(self.centred * power**exponent))
+            for exponent in _EXPONENTS
+        ]
         self._counts = [count for count in _VOXEL_COUNTS if 2 * count <= patterns.shape[1]]
-        self.count = (len(self._counts) + 1) * len(_PENALTIES)
+        self.count = (len(self._shared) + len(self._counts)) * len(_PENALTIES)
 
     def fit(self, training: np.ndarray) -> list[_Fit]:
         member = (self.labels == np.arange(self.labels.max() + 1)[:, None]) & training
         sizes = member.sum(axis=1)
         balance = (training.sum() / len(sizes) / sizes) @ member
-        ranked = np.argsort(-self._separation(member), kind="stable")
+        rank = np.argsort(np.argsort(-self._separation(member), kind="stable"))
+        selected = [(rank < n, gram_matrix(self.centred[:, rank < n])) for n in self._counts]
         fits = []
-        for features in (*(np.sort(ranked[:count]) for count in self._counts), slice(None)):
-            whole = isinstance(features, slice)
-            gram = self._whole if whole else gram_matrix(self.centred[:, features])
-            size = max(np.diag(gram)[training].mean(), 1e-12)
+        for emphasis, gram in self._shared + selected:
+            size = max(np.diag(gram)[training].mean(), 1e-30)
             for penalty in _PENALTIES:
                 found = fit_ridge(gram, self.labels, balance, penalty / size)
                 parts = (found.decision[0], found.dual[0], found.intercept[0])
                 if len(sizes) == 2:
                     parts = tuple(np.multiply.outer(part, [-0.5, 0.5]) for part in parts)
-                fits.append(_Fit(features, *parts))
+                fits.append(_Fit(emphasis, *parts))
         return fits
 
     def _separation(self, member: np.ndarray) -> np.ndarray:
@@ -135,7 +141,7 @@ def _calibrate(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     unit = 1 / max(float(logits.std()), 1e-9)
     best = minimize_scalar(
         lambda slope: -(targets * log_softmax(slope * unit * logits, axis=1)).sum(),
-        bounds=(0.01, 20),
+        bounds=(_LEAST_SPREAD, 20),
         options={"xatol": 1e-3},
     )
     return best.x * unit, best.fun

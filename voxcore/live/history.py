@@ -18,7 +18,9 @@ _PRIOR_VOLUMES = 6  # until a voxel has shown its own noise, it borrows the typi
 # have few volumes behind them, from being explained away.
 _DRIFT_SIZES = 0.8 / np.arange(1, 5)  # cosines of ½, 1, 1½ and 2 cycles a span
 _MOTION_SIZE = 2.0  # per mm
-_RESPONSE_SIZE = 10.0
+_OTHER_RESPONSE_SIZE = 1.0
+_OWN_RESPONSE_SIZE = 10.0
+_LINGERING, _NOISE_MEMORY = 0.65, 6.0  # noise correlates by this share times exp(-lag / memory)
 
 
 class History:
@@ -103,16 +105,21 @@ class History:
         phase = np.pi * (volumes[-1] - volumes) / self._span
         drift = np.cos(np.outer(phase, np.arange(1, len(_DRIFT_SIZES) + 1))) * _DRIFT_SIZES
         motion = (self._motion[slots] - self._motion[slots[-1]]) * _MOTION_SIZE
-        root = np.sqrt(self._trust[slots])
+        root = np.sqrt(self._trust[slots])[:, None]
+        # Noise that lingers from the volume before can be taken out. This is linear, so its
+        # transpose carries the fitted weights back to the volumes as they are.
+        lingering = _LINGERING * np.exp(-np.diff(volumes) * self.tr / _NOISE_MEMORY)
         weights = np.zeros((len(targets), self._size), np.float32)
         for row, target, other in zip(weights, targets, others, strict=True):
-            nuisance = np.column_stack([np.ones(len(slots)), drift, motion, other * _RESPONSE_SIZE])
-            priors = np.eye(nuisance.shape[1])[1:]
-            fitted = separate_weights(
-                np.concatenate([target * root, np.zeros(len(priors)), [1 / _RESPONSE_SIZE]]),
-                np.vstack([nuisance * root[:, None], priors, np.zeros(nuisance.shape[1])]),
+            design = np.column_stack(
+                [target, np.ones(len(slots)), drift, motion, other * _OTHER_RESPONSE_SIZE]
             )
-            row[slots] = fitted[: len(slots)] * root
+            design[1:] -= (lingering * self._trust[slots[:-1]])[:, None] * design[:-1]
+            priors = np.diag([1 / _OWN_RESPONSE_SIZE, 0, *[1] * (design.shape[1] - 2)])
+            design = np.vstack([design * root, priors])
+            fitted = separate_weights(design[:, 0], design[:, 1:])[: len(slots)] * root[:, 0]
+            fitted[:-1] -= lingering * self._trust[slots[:-1]] * fitted[1:]
+            row[slots] = fitted
         return _weighted_sum(self._signal, slots, weights, blend) * self._precision[slots[-1]]
 
 

@@ -13,7 +13,7 @@ from voxcore.live.classifier import MIN_TRIALS, Classifier, can_fit, fit_classif
 from voxcore.live.model import Model, item_fold
 from voxcore.live.pipeline import Pipeline
 from voxcore.live.space import Grid, Space
-from voxcore.live.trials import Row, TrialCutter, item_of, label_of
+from voxcore.live.trials import Row, Trial, TrialCutter, item_of, label_of
 from voxcore.preset import Preset
 
 TARGET_ACCURACY = 0.8
@@ -42,7 +42,7 @@ class Lesson:
         cutter = TrialCutter(pipeline, preset, background)
         for number, row in enumerate(rows):
             cutter.add_event(number, row)
-        trials = []
+        trials: list[Trial] = []
         for voxels in volumes:
             cutter.add_volume(voxels)
             trials += cutter.due()

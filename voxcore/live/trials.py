@@ -18,7 +18,8 @@ from voxcore.preset import Preset
 Row = Mapping[str, Any]
 
 _MIN_COVERAGE = 0.3  # of a trial's window, by good volumes
-_GLM_TAIL = 4.0  # s past the window, so that the fit sees the response fall
+# A GLM must see the response fall: so many s past the window, and at least so many past the onset.
+_GLM_TAIL, _GLM_LENGTH = 4.0, 16.0
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,9 @@ class TrialCutter:
         return start, min(end, start + LONGEST_WINDOW)
 
     def _last_volume(self, number: int) -> int:
-        end = self._window(number)[1] + _GLM_TAIL * (self.preset.estimator == "glm")
+        end = self._window(number)[1]
+        if self.preset.estimator == "glm":
+            end = max(end + _GLM_TAIL, self._events[number][0] + _GLM_LENGTH)
         # A sliver of the next volume, as from a flip a frame late, is not worth a TR's wait.
         return math.ceil(end / self.pipeline.timing.tr - 0.1) - 1
 
@@ -147,7 +150,7 @@ class TrialCutter:
         else:
             targets = shares * max(1.0, (end - start) / tr)
             # What a late slice sees after the window is still response, and no baseline.
-            others = (volumes * tr >= (end + shifts)[:, None])[..., None].astype(float)
+            others = 10.0 * (volumes * tr >= (end + shifts)[:, None])[..., None]
         pattern = history.estimate(volumes, targets, others, self.pipeline.blend)
         return Trial(number, last, pattern, spoilt)
 

@@ -124,7 +124,7 @@ class Sender:
 
 
 def _dealer(address: str, keys: Path | None) -> zmq.Socket:
-    socket = zmq.Context.instance().socket(zmq.DEALER)
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
     socket.immediate = True  # nothing piles up, growing stale, while the receiver is away
     socket.sndhwm = 2
     try:

@@ -1,0 +1,68 @@
+"""`voxloop power`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+
+def power(
+    study: str,
+    out: Annotated[Path, Parameter(name="--out")] = Path("voxloop-power"),
+    *,
+    effect: tuple[float, ...] = (1.0,),
+    subjects: tuple[int, ...] = (),
+    runs: tuple[int, ...] = (),
+    cohorts: int = 40,
+    analysis: str | None = None,
+    resolution: float | None = None,
+    permutations: int = 99,
+    seed: int = 0,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> None:
+    """Plan a study: simulate and analyse it many times, and plot the chance of detection.
+
+    Parameters
+    ----------
+    study
+        suitcase, faces, faces-implicit, honesty-fast or honesty-slow.
+    out
+        The folder for power.tsv, power.png and report.html. The same command resumes there.
+    effect
+        Sizes of the planted effect. 1 is the paper's level, and 0 shows the false alarm rate.
+    subjects
+        Numbers of people; by default the paper's.
+    runs
+        Numbers of runs for each person; by default the paper's.
+    cohorts
+        How many times to simulate each combination.
+    analysis
+        The analysis to test, in place of the study's headline.
+    resolution
+        Voxel size in mm. A coarse grid is much quicker, and only a rough guide.
+    permutations
+        For each p-value.
+    seed
+        Of the first cohort.
+    jobs
+        Cores to use; all unless given.
+    scheduler
+        Run on the Dask cluster whose scheduler has this address.
+    """
+    from offline_analysis.jobs import Workers
+    from voxloop import power as planning
+
+    table = planning.power(
+        *(study, out, effect, subjects, runs, cohorts),
+        analysis=analysis,
+        resolution=resolution,
+        permutations=permutations,
+        seed=seed,
+        workers=Workers(jobs, scheduler),
+    )
+    print(f"Simulated chance of detection:\n{table.round(2).to_string(index=False)}")
+    print(f"Wrote {out / 'report.html'}.")
+
+
+COMMANDS = [power]
