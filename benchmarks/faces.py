@@ -29,7 +29,7 @@ from voxcore.learning.metrics import permute_within
 REPEATS, PERMUTATIONS = 20, 10
 
 
-def plain_script(bids: Path) -> dict[str, float]:
+def plain_script(bids: Path) -> dict[str, np.floating]:
     shape, affine = atlas.mni_grid(4)
     labels = atlas.label_image(shape, affine, 3)
     mask = (labels > 0) & ~np.isin(labels, atlas.region_labels(["motor", "cerebellum"]))
@@ -85,7 +85,7 @@ def measure() -> list[Row]:
         bids, tiny = Path(folder, "bids"), Path(folder, "tiny")
         write_cohort("faces", bids, subjects=1, space="mni", jobs=1)
         write_cohort("faces", tiny, subjects=1, space="mni", runs=3, resolution=12, jobs=1)
-        how = {
+        how: dict = {
             "only": ["hit-vs-cr"],
             "workers": Workers(1, quiet=True),
             "settings": {"permutations": PERMUTATIONS},

@@ -97,6 +97,11 @@ def test_maps_find_the_planted_regions(everything, bids, analysis):
     assert not values[np.isin(labels, atlas.region_labels(["motor", "cerebellum"]))].any()
 
 
+def test_univariate_effects_are_in_percent_signal(everything):
+    image = nib.load(everything[1] / "maps" / "univariate_hit-vs-cr_unbiased.nii.gz")
+    assert 0.3 < image.get_fdata().max() < 4
+
+
 def test_the_saved_model_is_for_anyone(everything):
     results, out = everything
     model = Model.load(out / FILE_NAME)
@@ -148,10 +153,11 @@ def test_patterns_and_outliers_follow_the_paper(copy):
     nib.save(nib.Nifti1Image(data, run.affine), run.path)
     mask = np.zeros(run.shape[:3], bool)
     mask[3, 3, 3] = True
+    run.events_path.with_suffix(".json").write_text('{"TrialsSeenBefore": 1}', encoding="utf-8")
     run = find_runs(copy, space="mni")[0]
     reader = RunReader(run, Recipe(mask, run.affine, 0, 0.5, 3.5), Cache(None))
     fault = reader.get("outliers")["fault"]
-    assert {k: fault[k] for k in np.flatnonzero(fault)} == {2: 1, 5: 2}
+    assert {k: fault[k] for k in np.flatnonzero(fault)} == {0: 4, 2: 1, 5: 2}
     pattern = reader.get("smoothed")["patterns"][:, 0]
     assert pattern[7] > 8 and np.abs(np.delete(pattern, 7)).max() < 1.5
 

@@ -134,7 +134,7 @@ def _report(context: Context, name: str, people: dict[str, Arrays]) -> list[tupl
     own_p, aucs = stacked(people, "p"), {method: stacked(people, method) for method in METHODS}
     p_value = min(1.0, 2 * np.quantile(own_p, 0.5, method="higher"))
     group.report_mean(context, "auc", aucs["unbiased"], "unbiased", group=name, p_value=p_value)
-    context.result("people_significant", np.sum(own_p <= group.ALPHA), group=name, n=len(people))
+    context.result("people_significant", sum(own_p <= group.ALPHA), group=name, n=len(people))
     typical = np.quantile(stacked(people, "penalty"), 0.5, method="lower")
     context.result("penalty", typical, group=name, n=len(people))
     tests = p_value, group.report_published(context, aucs["published"], group=name)

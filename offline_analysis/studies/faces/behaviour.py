@@ -75,7 +75,9 @@ def _responses(context: Context, people: list[pd.DataFrame]) -> None:
                 ours.append(f"{mean:.3f}{spread}" if values.count() else None)
                 theirs.append(context.study.paper_value("behaviour", measure, status, "", rating))
             rows.append((title, status, "here", *ours))
-            rows.append((title, status, "paper", *(value and f"{value:.3f}" for value in theirs)))
+            rows.append(
+                (title, status, "paper", *(f"{value:.3f}" if value else None for value in theirs))
+            )
     table = pd.DataFrame(rows, columns=["Measure", "Faces", "Source", *_HEADINGS])
     context.table("responses", table, "Table S1. Responses and their times: mean (SD) over people.")
 

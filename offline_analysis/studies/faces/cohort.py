@@ -166,8 +166,8 @@ def _assemble(context: Context) -> Cohort:
     runs = [run for usable in kept.values() for run, _ in usable]
     recipe, regions = _space(runs, options, notes)
 
-    needed = {"searchlight": "unsmoothed", "univariate": "betas"}
-    products = {"outliers"} | {needed.get(name, "smoothed") for name in context.planned}
+    needed: dict[str, Product] = {"searchlight": "unsmoothed", "univariate": "betas"}
+    products: set[Product] = {"outliers", *(needed.get(n, "smoothed") for n in context.planned)}
     job = partial(_prepare, recipe=recipe, cache=context.cache, products=sorted(products))
     outliers = iter(context.workers.map(job, runs, "trial patterns"))
     people, tables = [], {}

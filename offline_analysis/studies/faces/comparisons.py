@@ -133,10 +133,10 @@ def overview(context: Context, names: tuple[str, ...]) -> None:
     differences = []
     for first, second in _PAIRED:
         if first in results and second in results:
-            pair, where = (results[first], results[second]), {"group": first, "level": second}
+            a, b, where = results[first], results[second], {"group": first, "level": second}
             for method in METHODS:
                 change, p = group.report_difference(
-                    context, "auc_difference", *pair, method, **where
+                    context, "auc_difference", a, b, method, **where
                 )
                 differences.append((first, second, method, round(change, 3), p))
     table = pd.DataFrame(differences, columns=["Comparison", "Minus", "Method", "Difference", "p"])

@@ -24,7 +24,8 @@ def importance_values(weights: np.ndarray, activity: np.ndarray) -> np.ndarray:
 
 
 def _importance(problem: Problem, C: float, repeats: int) -> Arrays:
-    X, result = problem.patterns(), {}
+    X = problem.patterns()
+    result: Arrays = {}
     for method in METHODS:
         total, count = np.zeros(X.shape[1]), 0
         for each in rounds(problem, X, method, repeats):
@@ -177,7 +178,7 @@ def _corrected(
     _save(context, f"{name}_unbiased", mean)
     _save(context, f"{name}_unbiased_significant", shown, caption)
     where = {"group": name, "n": len(maps), "p_value": test.p_cluster.min()}
-    context.result("significant_voxels", np.count_nonzero(shown), **where)
+    context.result("significant_voxels", int(np.count_nonzero(shown)), **where)
     clusters = cluster_table(shown, recipe.mask, recipe.affine, test.p_cluster)
     context.table(f"{name}_clusters", clusters, f"{title}: significant clusters.")
     context.methods(

@@ -10,7 +10,7 @@ from nibabel.affines import voxel_sizes
 
 from offline_analysis import glm
 from offline_analysis.cache import Arrays, Cache
-from offline_analysis.studies.faces.trials import read_trials
+from offline_analysis.studies.faces.trials import read_trials, task_sidecar
 from voxcore.bids import Run
 from voxcore.errors import UserError
 from voxcore.imaging import Smoother, resample
@@ -20,7 +20,7 @@ from voxcore.patterns import trial_weights
 WINDOW = (4.0, 8.0)  # seconds from onset: volumes 2 and 3
 TRIAL_SECONDS = 10.0
 HIGH_PASS_HZ = 0.01
-FAULTS = ("", "head motion", "global signal", "volumes missing")
+FAULTS = ("", "head motion", "global signal", "volumes missing", "shown in an earlier take")
 
 Product = Literal["outliers", "smoothed", "unsmoothed", "betas"]
 
@@ -55,9 +55,11 @@ class RunReader:
 
     def __init__(self, run: Run, recipe: Recipe, cache: Cache) -> None:
         self.run, self.recipe, self.cache = run, recipe, cache
+        # When a run is begun again, the "new" faces of its first trials are new no longer.
+        self.seen_before = task_sidecar(run).get("TrialsSeenBefore") or 0
 
     def get(self, product: Product) -> Arrays:
-        inputs = self.run, self.run.files, self.recipe
+        inputs = self.run, self.run.files, self.recipe, self.seen_before
         return self.cache.get(f"faces-{product}", inputs, getattr(self, f"_{product}"))
 
     def _outliers(self) -> Arrays:
@@ -79,6 +81,7 @@ class RunReader:
             moved = np.linalg.norm(np.diff(position, axis=0), axis=1) > recipe.max_motion
             fault[during @ np.append(False, moved & steady[1:] & steady[:-1])] = 1
         fault[self._weights(WINDOW) @ steady < 0.95] = 3
+        fault[: self.seen_before] = 4
         return {"fault": fault, "tracked": np.array(tracked)}
 
     def _smoothed(self) -> Arrays:
@@ -88,7 +91,7 @@ class RunReader:
         return self._patterns(self._series(0))
 
     def _betas(self) -> Arrays:
-        """Each kind of trial's response (kinds, voxels) in percent, and how many trials it has."""
+        """Each kind of trial's peak response (kinds, voxels) in percent, and its count."""
         usable = (self.get("outliers")["fault"] == 0) & (self._trials["response"] != "")
         kinds = self._trials["kind"].where(usable, "unused")
         events = pd.DataFrame({"onset": self._trials["onset"], "trial_type": kinds})
@@ -96,7 +99,9 @@ class RunReader:
         fit = glm.Series(self._smooth_series, percent=True).fit(design)
         counts = kinds[usable].value_counts()
         names = [name for name in counts.index if fit.estimable(name)]
-        betas = fit.betas(names)
+        alone = pd.DataFrame({"onset": [0.0], "trial_type": "one"})
+        peak = glm.design_matrix(alone, np.arange(0, 32, self.run.tr))["one"].max()
+        betas = fit.betas(names) * np.float32(peak)
         return {"kinds": np.array(names, str), "counts": counts[names].to_numpy(), "betas": betas}
 
     def _patterns(self, series: np.ndarray) -> Arrays:

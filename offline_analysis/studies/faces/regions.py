@@ -22,7 +22,7 @@ def scores_in_sets(
     problem: Problem, X: np.ndarray, sets: sparse.csr_array, C: float, repeats: int
 ) -> Arrays:
     """Each form's mean AUC (sets,) in each set of voxels."""
-    result = {}
+    result: Arrays = {}
     for method in METHODS:
         each_round = rounds(problem, X, method, repeats)
         scores = [logistic_scores(each.X, each.splits, sets, C) for each in each_round]

@@ -1,5 +1,7 @@
 """Each run's trials, from its events, and who and what is set aside before any image is read."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
@@ -7,6 +9,7 @@ from scipy.special import ndtri
 from offline_analysis.studies.faces.settings import GENDERS, RATINGS, FaceOptions
 from voxcore.bids import Run
 from voxcore.bids.events import match_labels
+from voxcore.bids.layout import read_json
 from voxcore.errors import UserError, suggest
 
 STATUSES = ("old", "new")
@@ -14,6 +17,12 @@ POOR_D_PRIME = 0.45  # the paper left out people with 0.39 and 0.43
 SLOW_SECONDS, SLOW_SHARE = 5.0, 0.25
 
 Exclusions = list[tuple[str, str]]
+
+
+def task_sidecar(run: Run) -> dict[str, Any]:
+    """What `voxloop task` noted beside the events, if anything."""
+    path = run.events_path and run.events_path.with_suffix(".json")
+    return read_json(path) if path and path.is_file() else {}
 
 
 def read_trials(run: Run) -> pd.DataFrame:
@@ -79,6 +88,8 @@ def screen(
         if not usable:
             exclusions.append((who, "no usable run"))
             continue
+        if any(task_sidecar(run).get("PlaceholderFaces") for run, _ in usable):
+            warnings.append(f"{who} saw drawn placeholder faces, not photographs.")
         everything = pd.concat([trials for _, trials in usable])
         d_prime = recognition_rates(everything)[1]
         if options.min_d_prime is not None and d_prime < options.min_d_prime:

@@ -48,7 +48,7 @@ class Round:
 def even_splits(labels: np.ndarray, folds: np.ndarray, rng: np.random.Generator) -> Splits:
     """Splits whose training sets have equal classes. A fold that leaves none is not tested."""
     splits = Splits.from_folds(labels, folds).trimmed(rng)
-    return splits.take(splits.weights.any(axis=1))
+    return splits.take(np.flatnonzero(splits.weights.any(axis=1)))
 
 
 def draw_folds(
@@ -63,7 +63,7 @@ def draw_folds(
     drawn = np.zeros(labels.shape, bool)
     for stratum in np.unique(strata[strata >= 0]):
         inside = strata == stratum
-        drawn[:, inside] = equal_classes(labels[:, inside], np.True_, rng)
+        drawn[:, inside] = equal_classes(labels[:, inside], np.array(True), rng)
     if problem.train_only.any():
         folds = np.where(problem.train_only, TRAIN_ONLY, 0)
     elif method == "unbiased":
@@ -167,7 +167,8 @@ def accuracy_by_confidence(problem: Problem, C: float, repeats: int) -> Arrays:
     The published form keeps the most confident of the tested trials. The unbiased one takes its
     thresholds from a validation inside each training set, as a live classifier must.
     """
-    X, rng, result = problem.patterns(), np.random.default_rng([problem.seed, 2]), {}
+    X, rng = problem.patterns(), np.random.default_rng([problem.seed, 2])
+    result: Arrays = {}
     quantiles = 1 - COVERAGES / 100
     for method in METHODS:
         right, decided, tested = np.zeros(len(COVERAGES)), np.zeros(len(COVERAGES)), 0

@@ -31,7 +31,8 @@ Variant = Callable[[Round, np.random.Generator], Sequence[np.ndarray]]
 
 
 def _mean_aucs(problem: Problem, variant: Variant, draws: int) -> Arrays:
-    X, rng, result = problem.patterns(), np.random.default_rng([problem.seed, 3]), {}
+    X, rng = problem.patterns(), np.random.default_rng([problem.seed, 3])
+    result: Arrays = {}
     for method in METHODS:
         each_round = rounds(problem, X, method, draws)
         scores = [auc(each.labels, np.array(variant(each, rng))) for each in each_round]
