@@ -1,6 +1,7 @@
 """Learning during the scan: each run is decoded by a model of the person's earlier runs."""
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +15,25 @@ from voxcore.live.training import Trainer
 
 log = logging.getLogger(__name__)
 
+_FIRST_RUN = Assignment(reason="No model yet: it learns from this run.")
+_TRAINING = Assignment(reason="Still learning from the last run.")
+
 
 class Learner:
-    """Trains on the recording itself, so a restart, or another day, carries on where it was."""
+    """Trains on the recording itself, so a restart, or another day, carries on where it was.
+
+    Training has a thread of its own. A run that begins before it is done is recorded meanwhile,
+    and then decoded from its start.
+    """
 
     def __init__(self, root: Path, question: Question, mask: Path | None, target: float) -> None:
         self._root = root
         self._question = question
         self._mask, self._target = mask, target
+        self._thread = ThreadPoolExecutor(1)
         self._trainers: dict[tuple[str, str], Trainer] = {}
-        self._latest: tuple[list[str], Assignment] | None = None
-        self._assigned: dict[tuple[str, RunName], Assignment] = {}
+        self._latest: tuple[list[str], Future[Assignment]] | None = None
+        self._assigned: dict[tuple[str, RunName], Future[Assignment]] = {}
 
     def assign(self, scan: Scan, wait: bool = False) -> Assignment:
         if (name := scan.name) is None or "wanted" not in scan.notes:
@@ -36,26 +45,27 @@ class Learner:
                 for run in self._recorded(name)
                 if replace(run.name, take=1) != replace(name, take=1)
             ]
-            key = f"learnt from, as {name.stem}"
-            if key not in scan.notes:
-                scan.notes[key] = [run.name.stem for run in runs]
-            runs = [run for run in runs if run.name.stem in scan.notes[key]]
-            self._assigned[scan.stream, name] = self._trained(name, runs)
-        return self._assigned[scan.stream, name]
+            stems = scan.notes.setdefault(f"learnt from, as {name.stem}", _stems(runs))
+            runs = [run for run in runs if run.name.stem in stems]
+            if not runs:
+                self._assigned[scan.stream, name] = Future()
+                self._assigned[scan.stream, name].set_result(_FIRST_RUN)
+            elif self._latest is not None and self._latest[0] == _stems(runs):
+                self._assigned[scan.stream, name] = self._latest[1]
+            else:
+                self._assigned[scan.stream, name] = self._thread.submit(self._train, name, runs)
+        training = self._assigned[scan.stream, name]
+        return training.result() if wait or training.done() else _TRAINING
 
     def learn(self, scan: Scan) -> None:
         for key in list(self._assigned)[:-4]:
             del self._assigned[key]
-        if scan.task is None or (name := scan.name) is None:
-            return
-        self._latest = None
-        outcome = self._trained(name, self._recorded(name))
-        if (model := outcome.model) is None:
-            log.warning("%s", outcome.reason)
-            return
-        path = self._root / "sourcedata" / "models" / f"sub-{name.subject}_task-{name.task}.model"
-        model.save(path)
-        log.info("Learnt from %d trials. The model is in %s", sum(model.about["trials"]), path)
+        if scan.task is not None and scan.name is not None and (runs := self._recorded(scan.name)):
+            self._latest = _stems(runs), self._thread.submit(self._train, scan.name, runs)
+            self._thread.submit(self._save, scan.name, self._latest[1])
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
     def _recorded(self, name: RunName) -> list[Run]:
         try:
@@ -64,24 +74,28 @@ class Learner:
             return []
         return [run for run in runs if run.events_path is not None]
 
-    def _trained(self, name: RunName, runs: list[Run]) -> Assignment:
-        stems = [run.name.stem for run in runs]
-        if not runs:
-            return Assignment(reason="No model yet: it learns from this run.")
-        if self._latest is None or self._latest[0] != stems:
-            try:
-                if (person := (name.subject, name.task)) not in self._trainers:
-                    preset = self._question.preset(name.task)
-                    trainer = Trainer(
-                        preset, self._mask, target_accuracy=self._target, strict=False
-                    )
-                    self._trainers = {person: trainer}
-                model = self._trainers[person].train(runs, validated=False)
-                outcome = Assignment(model, model.space)
-            except UserError as error:
-                outcome = Assignment(reason=f"No model yet. {error}", code="no_model")
-            except ModuleNotFoundError as error:
-                reason = f"No model: {error}. Install the analysis extra, or give --mask."
-                outcome = Assignment(reason=reason, code="no_model")
-            self._latest = stems, outcome
-        return self._latest[1]
+    def _train(self, name: RunName, runs: list[Run]) -> Assignment:
+        try:
+            if (person := (name.subject, name.task)) not in self._trainers:
+                preset = self._question.preset(name.task)
+                trainer = Trainer(preset, self._mask, target_accuracy=self._target, strict=False)
+                self._trainers = {person: trainer}
+            model = self._trainers[person].train(runs, validated=False)
+        except (UserError, OSError) as error:
+            return Assignment(reason=f"No model yet. {error}", code="no_model")
+        except ModuleNotFoundError as error:
+            reason = f"No model: {error}. Install the analysis extra, or give --mask."
+            return Assignment(reason=reason, code="no_model")
+        return Assignment(model, model.space)
+
+    def _save(self, name: RunName, training: Future[Assignment]) -> None:
+        if (model := training.result().model) is None:
+            log.warning("%s", training.result().reason)
+            return
+        path = self._root / "sourcedata" / "models" / f"sub-{name.subject}_task-{name.task}.model"
+        model.save(path)
+        log.info("Learnt from %d trials. The model is in %s", sum(model.about["trials"]), path)
+
+
+def _stems(runs: list[Run]) -> list[str]:
+    return [run.name.stem for run in runs]

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _STRAGGLERS = 3.0  # s that an ended scan waits for its task's last events, or a late volume
 _SILENCE = 60.0  # s after which a scan that never ended is written as it stands
 _ABANDONED = 12 * 3600.0  # s after which its journal is given up too
+_TRIGGER_PATIENCE = 5.0
 _MOST_ALARMS = 200  # kept for a run's report
 
 
@@ -39,6 +40,7 @@ class Monitor:
         self._regions, self._on_written = regions, on_written
         self._progress: dict[str, Progress] = defaultdict(Progress)
         self._alarms: dict[str, list[str]] = defaultdict(list)
+        self._overtaken_since: dict[str, float] = {}
         self._retry_at = 0.0
         publisher.outlets.append(self._keep_alarm)
 
@@ -160,12 +162,20 @@ class Monitor:
         late, counted = scan.notes["task_began_at_volume"], task.last_trigger + 1
         # A volume ends a TR after its trigger, so while the task runs, triggers are ahead.
         overtaken = task.ended_at > scan.last_at and scan.highest + 1 > counted + late + 1
+        if not overtaken:
+            self._overtaken_since.pop(scan.stream, None)
+        elif task.end is None:  # they may only be held up on the link
+            since = self._overtaken_since.setdefault(scan.stream, time.monotonic())
+            overtaken = time.monotonic() - since > _TRIGGER_PATIENCE
+        # One pulse short at the very end is the only sign of a lost first trigger.
+        whole = scan.end and task.end and not task.end.aborted
+        short = whole and counted < scan.length == task.sidecar.get("Volumes")
         if late:
             text = (
                 f"The task began about {late} volumes after the scanner. Trials are decoded "
                 f"{late * scan.series.tr:g} s later to make up; consider repeating the run."
             )
-        elif task.triggers and (overtaken or len(task.triggers) < counted):
+        elif task.triggers and (overtaken or short or len(task.triggers) < counted):
             text = (
                 f"The trigger count is off: the task has had {len(task.triggers)} triggers for "
                 f"{max(scan.highest + 1, counted)} volumes. Check the trigger cable and the link."

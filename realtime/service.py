@@ -55,6 +55,8 @@ class Service:
             stack.callback(self._background.close)
             self.recorder = stack.enter_context(Recorder(out, subject, session))
             models = self._model_source(model)
+            if isinstance(model, Learner):
+                stack.callback(model.close)
             self.monitor = Monitor(
                 self.recorder, models, self.publisher, regions or {}, self._report
             )

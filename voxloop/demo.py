@@ -19,7 +19,7 @@ from voxloop.processes import Command
 
 _SUBJECT = "02"  # even: the suitcase effect is planted in the search-first group
 _TRAINING_RUNS = 4
-_SCAN_SECONDS = 25  # how long the accelerated scan takes
+_SPEED = 16
 
 
 def run_demo(study: str, out: Path, effect: float, trials: int | None, browser: bool) -> None:
@@ -33,8 +33,6 @@ def run_demo(study: str, out: Path, effect: float, trials: int | None, browser: 
         run = len(person.plan.runs)
     training = range(run - _TRAINING_RUNS, run)
     design = () if trials is None else ("--trials", trials)
-    phase = person.plan.run(run)
-    speed = round(phase.volumes * person.paradigm.acquisition.tr / _SCAN_SECONDS) or 1
     print(f"{person.paradigm.title}. Everything is SIMULATED, with a planted effect of {effect:g}.")
 
     _step(f"1. Simulating {len(training)} training runs")
@@ -47,8 +45,10 @@ def run_demo(study: str, out: Path, effect: float, trials: int | None, browser: 
     with Command("train", bids, model, "--mask", mask, echo=_indented) as trainer:
         trainer.wait()
 
-    _step(f"3. Scanning run {run} at {speed}× speed: task, scanner and service are three processes")
-    _scan(study, bids, model, run, speed, effect, design, browser)
+    _step(
+        f"3. Scanning run {run} at {_SPEED}× speed: task, scanner and service are three processes"
+    )
+    _scan(study, bids, model, run, effect, design, browser)
 
     _step("4. Reanalysing all the runs offline")
     classes = person.paradigm.preset.classes
@@ -67,7 +67,6 @@ def _scan(
     bids: Path,
     model: Path,
     run: int,
-    speed: int,
     effect: float,
     design: tuple,
     browser: bool,
@@ -91,7 +90,7 @@ def _scan(
         with Command(
             *("play", study, "--subject", _SUBJECT, "--run", run, "--effect", effect, *design),
             *("--listen", anywhere, "--serial", "socket://127.0.0.1:0", "--to", address),
-            *("--speed", speed, "--wait"),
+            *("--speed", _SPEED, "--wait"),
         ) as scanner:
             links = scanner.expect("Give the task:").partition("Give the task:")[2].split()
             with Command(

@@ -1,7 +1,8 @@
 """A calibrated linear classifier whose every setting is chosen inside its training trials.
 
 Ridge logistic models are fitted for several choices of voxels and penalty. Few trials can't
-tell which is best, so they are averaged by how well each predicts held-out runs.
+tell which is best, so they are averaged by how well each predicts held-out runs. Classes count
+alike, however many trials each has.
 """
 
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from scipy.special import log_softmax, softmax
 from voxcore.learning import fit_ridge, gram_matrix
 
 MIN_TRIALS = 2  # of each class
-_VOXEL_COUNTS = (125, 500, 2000, 8000)  # those that best separate the classes
-_EXPONENTS = (0, 1, 2)  # or all voxels, weighted by this power of their mean squared response
-_PENALTIES = (3.0, 100.0)  # C, for patterns scaled to unit length
+_EXPONENTS = (0, 1, 2)  # all voxels, weighted by this power of their mean squared response
+_VOXEL_COUNTS = (125, 500, 2000)  # or those that best separate the classes
+_SELECTION_ODDS = 0.1  # beforehand: where the signal is faint, selection picks mostly noise
+_PENALTIES = (30.0, 300.0)  # C, for patterns scaled to unit length
 _INNER_FOLDS = 5
-_LEAST_SPREAD = 0.15  # of the logits: a model that seems useless still ranks its trials
 _EVIDENCE_WEIGHT = 0.5  # held-out trials are not independent, so their verdict is tempered
+_LEAST_SPREAD = 0.15  # of the logits: a model that seems useless still ranks its trials
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,31 +47,30 @@ def fit_classifier(
     """
     candidates = _Candidates(patterns, labels)
     folds = _inner_folds(labels, groups)
-    held_out = np.zeros((candidates.count, len(labels), labels.max() + 1))
+    held_out = np.zeros((len(candidates.odds), len(labels), labels.max() + 1))
     for fold in np.unique(folds):
         tested = folds == fold
         held_out[:, tested] = [fit.logits[tested] for fit in candidates.fit(~tested)]
+    # A fitted intercept leans to the larger class, so the boundary is set from held-out trials.
+    offsets = (1 / len(labels) - _balance(labels) / len(labels)) @ held_out
+    held_out += offsets[:, None]
     slopes, losses = np.transpose([_calibrate(logits, labels) for logits in held_out])
-    shares = softmax(-_EVIDENCE_WEIGHT * losses) * slopes
-    blended = np.tensordot(shares, held_out, 1)
+    shares = softmax(np.log(candidates.odds) - _EVIDENCE_WEIGHT * losses) * slopes
     # The slope may fall but not rise: these are the very trials that chose the blend.
-    slope = min(_calibrate(blended, labels)[0], 1.0)
+    shares *= min(_calibrate(np.tensordot(shares, held_out, 1), labels)[0], 1.0)
     weights = np.zeros((held_out.shape[2], patterns.shape[1]))
-    intercepts = np.zeros(len(weights))
-    for share, fit in zip(slope * shares, candidates.fit(np.ones(len(labels), bool)), strict=True):
+    for share, fit in zip(shares, candidates.fit(np.ones(len(labels), bool)), strict=True):
         weights += share * fit.emphasis**2 * (fit.dual.T.astype(np.float32) @ candidates.centred)
-        intercepts += share * fit.intercepts
-    intercepts -= weights @ candidates.mean
-    threshold = _threshold(softmax(slope * blended, axis=1), target_accuracy)
+    threshold = _threshold(softmax(np.tensordot(shares, held_out, 1), axis=1), target_accuracy)
+    intercepts = shares @ offsets - weights @ candidates.mean
     return Classifier(weights.astype(np.float32), intercepts, threshold)
 
 
 @dataclass(frozen=True)
 class _Fit:
     emphasis: np.ndarray  # (features,) factors on the patterns; 0 leaves a voxel out
-    logits: np.ndarray  # (trials, classes)
+    logits: np.ndarray  # (trials, classes), 0 for the mean training pattern
     dual: np.ndarray  # (trials, classes)
-    intercepts: np.ndarray
 
 
 class _Candidates:
@@ -84,17 +85,15 @@ class _Candidates:
         # inner folds can share it.
         power = self._squares.mean(axis=0) + self.mean**2
         power /= max(power.max(), 1e-12)
-        self._shared = [
-            (power**exponent, gram_matrix(self.centred * power**exponent))
-            for exponent in _EXPONENTS
-        ]
+        self._shared = [(power**k, gram_matrix(self.centred * power**k)) for k in _EXPONENTS]
         self._counts = [count for count in _VOXEL_COUNTS if 2 * count <= patterns.shape[1]]
-        self.count = (len(self._shared) + len(self._counts)) * len(_PENALTIES)
+        odds = [1.0] * len(self._shared) + [_SELECTION_ODDS] * len(self._counts)
+        self.odds = np.repeat(odds, len(_PENALTIES))
 
     def fit(self, training: np.ndarray) -> list[_Fit]:
         member = (self.labels == np.arange(self.labels.max() + 1)[:, None]) & training
-        sizes = member.sum(axis=1)
-        balance = (training.sum() / len(sizes) / sizes) @ member
+        balance = np.zeros(len(training))
+        balance[training] = _balance(self.labels[training])
         rank = np.argsort(np.argsort(-self._separation(member), kind="stable"))
         selected = [(rank < n, gram_matrix(self.centred[:, rank < n])) for n in self._counts]
         fits = []
@@ -102,10 +101,10 @@ class _Candidates:
             size = max(np.diag(gram)[training].mean(), 1e-30)
             for penalty in _PENALTIES:
                 found = fit_ridge(gram, self.labels, balance, penalty / size)
-                parts = (found.decision[0], found.dual[0], found.intercept[0])
-                if len(sizes) == 2:
-                    parts = tuple(np.multiply.outer(part, [-0.5, 0.5]) for part in parts)
-                fits.append(_Fit(emphasis, *parts))
+                logits, dual = found.decision[0], found.dual[0]
+                if len(member) == 2:
+                    logits, dual = np.outer(logits, [-0.5, 0.5]), np.outer(dual, [-0.5, 0.5])
+                fits.append(_Fit(emphasis, logits - logits[training].mean(axis=0), dual))
         return fits
 
     def _separation(self, member: np.ndarray) -> np.ndarray:
@@ -115,6 +114,12 @@ class _Candidates:
         common = sums.sum(axis=0) ** 2 / sizes.sum()
         total = indicator.sum(axis=0) @ self._squares - common
         return ((1 / sizes) @ sums**2 - common) / np.maximum(total, 1e-6)
+
+
+def _balance(labels: np.ndarray) -> np.ndarray:
+    """Trial weights of mean 1 that give each class the same total."""
+    sizes = np.bincount(labels)
+    return len(labels) / len(sizes) / sizes[labels]
 
 
 def _inner_folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -133,11 +138,10 @@ def _calibrate(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
 
     Targets are softened as Platt's are, so that a perfect score on few trials isn't certainty.
     """
-    classes = logits.shape[1]
-    sizes = np.bincount(labels)[labels, None]
-    targets = (
-        (np.eye(classes)[labels] * sizes + 1) / (sizes + classes) * len(labels) / classes / sizes
-    )
+    classes, sizes = logits.shape[1], np.bincount(labels)[labels, None]
+    weights = _balance(labels)[:, None]
+    targets = (np.eye(classes)[labels] * sizes + 1) / (sizes + classes) * weights
+    targets /= np.mean(weights**2)  # uneven classes are worth fewer trials
     unit = 1 / max(float(logits.std()), 1e-9)
     best = minimize_scalar(
         lambda slope: -(targets * log_softmax(slope * unit * logits, axis=1)).sum(),

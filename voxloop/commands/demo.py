@@ -7,7 +7,7 @@ def demo(
     *,
     out: Path = Path("voxloop-demo"),
     study: str = "faces",
-    effect: float = 2.0,
+    effect: float = 3.0,
     trials: int | None = None,
     browser: bool = True,
 ) -> None:
