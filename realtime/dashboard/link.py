@@ -34,7 +34,7 @@ class Dashboard:
             raise UserError(f"Can't serve on port {port}: {error}. Give another --http.") from None
         shown = socket.gethostname() if host == "0.0.0.0" else host
         self.url = f"http://{shown}:{listening.getsockname()[1]}/" + "?token=TOKEN" * bool(token)
-        # Only whoever knows this secret, given to the child alone, gets results from this socket.
+        # Connecting takes this key's public half, which the child alone is given.
         secret = zmq.curve_keypair()[1]
         self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.XPUB)
         self._socket.linger, self._socket.sndhwm = 200, 100_000

@@ -13,7 +13,7 @@ from cyclopts import Parameter
 from voxcore.errors import UserError
 
 if TYPE_CHECKING:
-    from realtime.sources import ExportSettings
+    from realtime.sources import ExportSettings, VolumeSource
 
 
 @Parameter(name="*", group="Where the scanner's files are silent")
@@ -54,6 +54,19 @@ def show_remarks() -> None:
     logging.getLogger("realtime").setLevel(logging.INFO)
 
 
+def open_source(
+    folder: Path | None, pyneal: str | None, scanner: ScannerOptions, since: float
+) -> "VolumeSource":
+    """Files written after `since` (Unix seconds) are new."""
+    from realtime.sources import FolderSource, PynealSource
+
+    if folder is not None and pyneal is None:
+        return FolderSource(folder, scanner.settings(), since=since)
+    if pyneal is not None and folder is None:
+        return PynealSource(pyneal, scanner.settings())
+    raise UserError("Give either the export folder or --pyneal ADDRESS.")
+
+
 def feed(
     folder: Path | None = None,
     *,
@@ -77,16 +90,9 @@ def feed(
     """
     launched = time.time() - time.process_time()  # files may come while the libraries load
     from realtime import feeder
-    from realtime.sources import FolderSource, PynealSource, VolumeSource
 
     show_remarks()
-    source: VolumeSource
-    if folder is not None and pyneal is None:
-        source = FolderSource(folder, scanner.settings(), since=launched)
-    elif pyneal is not None and folder is None:
-        source = PynealSource(pyneal, scanner.settings())
-    else:
-        raise UserError("Give either the export folder or --pyneal ADDRESS.")
+    source = open_source(folder, pyneal, scanner, launched)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from voxcore.errors import UserError
-from voxloop.commands.feed import ScannerOptions
+from voxloop.commands.feed import ScannerOptions, open_source
 from voxloop.commands.train import DecodingOptions, Flag
 
 
@@ -75,8 +75,6 @@ def serve(
         raise UserError("Give --model or --learn, not both.")
     if not learn and decoding != DecodingOptions():
         raise UserError("What to decode is set in training. Add --learn, or give it to `train`.")
-    if watch is not None and pyneal is not None:
-        raise UserError("Give --watch or --pyneal, not both.")
 
     from contextlib import ExitStack, closing
 
@@ -86,6 +84,7 @@ def serve(
     from realtime.regions import read_regions, region_columns
     from realtime.service import Service
     from voxcore.live.model import Model
+    from voxcore.live.space import read_mask
 
     decoder: Model | Learner | None = None
     classes = decoding.classes
@@ -94,7 +93,17 @@ def serve(
         classes = decoder.preset.classes
     elif learn:
         decoder = Learner(out, decoding.question(), decoding.mask, decoding.target_accuracy)
-    masks = read_regions(regions)
+        if decoding.mask is not None:
+            read_mask(decoding.mask)
+    # What is lacking must show now, not with the participant in the scanner.
+    by_preset = learn and not (classes or decoding.mask or decoding.whole_brain)
+    if by_preset or (isinstance(decoder, Model) and decoder.space is None):
+        from voxcore.imaging.ants_process import require_ants
+
+        require_ants()
+    masks, source = read_regions(regions), None
+    if watch is not None or pyneal is not None:
+        source = open_source(watch, pyneal, scanner, launched)
     with ExitStack() as stack:
         terminal = stack.enter_context(running.terminal())
         stop = stack.enter_context(running.stop_signal())
@@ -124,14 +133,7 @@ def serve(
 
             dashboard = last.enter_context(closing(Dashboard(service, http_host, http, token)))
             ready += f", dashboard at {dashboard.url}"
-        if watch is not None or pyneal is not None:
-            from realtime.sources import FolderSource, PynealSource, VolumeSource
-
-            source: VolumeSource
-            if watch is not None:
-                source = FolderSource(watch, scanner.settings(), since=launched)
-            else:
-                source = PynealSource(pyneal or "", scanner.settings())
+        if source is not None:
             stack.enter_context(running.feeding(service, source, keys))
         gc.freeze()  # a full collection over the imported libraries would take tens of ms
         terminal.write(ready)
