@@ -62,14 +62,16 @@ def _analyse(
     runs = prepare(bids, work_dir, runs, settings, workers, report)
     for what, why in report.exclusions:
         notes.exclude(what, f"{why} Runs that are already aligned can be given with --no-realign.")
-    result = _decode_runs(runs, settings, workers, cache, notes)
+    result = _decode_runs(runs, settings, workers, cache, notes, work_dir)
     if (motion := result.summary["motion_alone"]) and (motion["p_value"] or 1) < 0.05:
         notes.warn(
             f"Head motion alone tells the classes apart ({motion['accuracy']:.1%}, "
             f"p = {motion['p_value']:.3g}), so part of this result may not come from the brain."
         )
         if motion_is_ours_to_choose and settings.confounds == ():
-            result = _decode_runs(runs, replace(settings, confounds=MOTION), workers, cache, notes)
+            result = _decode_runs(
+                runs, replace(settings, confounds=MOTION), workers, cache, notes, work_dir
+            )
     if any(_has_one_order(each) for each in result.decoded):
         notes.warn(
             "The classes come in the same order in every run, so anything that follows time "
@@ -84,7 +86,12 @@ def _has_one_order(decoded: Decoded) -> bool:
 
 
 def _decode_runs(
-    runs: list[Run], settings: Settings, workers: Workers, cache: Cache, notes: Notes
+    runs: list[Run],
+    settings: Settings,
+    workers: Workers,
+    cache: Cache,
+    notes: Notes,
+    work_dir: Path,
 ) -> Result:
     groups: dict[str, list[Run]] = {}
     for run in runs:
@@ -97,7 +104,7 @@ def _decode_runs(
     relabelled_maps = []
     for start in range(0, len(names), PEOPLE_AT_ONCE):
         batch = {name: groups[name] for name in names[start : start + PEOPLE_AT_ONCE]}
-        for sample in load_samples(batch, settings, workers, cache, notes):
+        for sample in load_samples(batch, settings, workers, cache, notes, work_dir):
             try:
                 folds = make_folds(sample.trials, settings.classes, settings.leave_out)
             except UserError as error:

@@ -35,11 +35,24 @@ def user_mask(run: Run, settings: Settings, notes: Notes) -> np.ndarray | None:
     return mask
 
 
-def excluded(run: Run, settings: Settings) -> np.ndarray:
+def excluded(run: Run, settings: Settings, work_dir: Path) -> np.ndarray:
     """Boolean (x, y, z): the AAL regions of --exclude."""
     if not settings.exclude:
         return np.zeros(run.shape[:3], bool)
-    return atlas.region_mask(settings.exclude, run.shape[:3], run.affine, dilate_mm=4)
+    if run.in_mni:
+        return atlas.region_mask(settings.exclude, run.shape[:3], run.affine, dilate_mm=4)
+
+    from offline_analysis.preprocess import mni_mask_to_native
+
+    shape, affine = atlas.mni_grid(2)
+    regions = atlas.region_mask(settings.exclude, shape, affine, dilate_mm=4)
+    try:
+        return mni_mask_to_native(regions, affine, run, work_dir)
+    except UserError as error:
+        raise UserError(
+            f"The {' and '.join(settings.exclude)} regions can't be found, to leave them out. "
+            f"{error} Or give a --mask, or keep them with --exclude none."
+        ) from error
 
 
 def region_masks(

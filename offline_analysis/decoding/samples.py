@@ -51,13 +51,12 @@ def resolve(settings: Settings, runs: Sequence[Run], notes: Notes) -> Settings:
                 settings = replace(settings, window=preset.window, estimator=preset.estimator)
             chosen = settings.exclude or settings.mask or settings.regions or settings.atlas
             if preset.exclude and not chosen:
-                risk = "What is seen or pressed can give this task's answer away"
-                regions = " ".join(preset.exclude)
-                if runs[0].in_mni or settings.space == "mni" or settings.across_people:
-                    settings = replace(settings, exclude=preset.exclude)
-                    notes.exclude(f"Regions: {regions}", f"{risk}. --exclude none keeps them.")
-                else:
-                    notes.warn(f"{risk}. To leave those regions out, add --exclude {regions}.")
+                settings = replace(settings, exclude=preset.exclude)
+                notes.exclude(
+                    f"Regions: {' '.join(preset.exclude)}",
+                    "What is seen or pressed can give this task's answer away. "
+                    "--exclude none keeps them.",
+                )
     if settings.exclude == ("none",):
         settings = replace(settings, exclude=())
     tables = [label_events(run, settings) for run in runs]
@@ -97,14 +96,14 @@ def prepare(
     atlas.region_labels([name for name in settings.regions + settings.exclude if name != "all"])
     people = sorted({run.name.subject for run in runs})
     group_map = settings.searchlight and len(people) > 1 and not settings.space
-    needs_mni = settings.across_people or settings.regions or settings.exclude
+    needs_mni = settings.across_people or settings.regions
     raw = runs[0].space is None
     if settings.space == "mni" or needs_mni or (group_map and raw and settings.realign):
         if runs[0].in_mni:
             return list(runs)
         if not (raw and settings.realign and settings.space in (None, "mni")):
             raise UserError(
-                "Decoding across people, --regions, --exclude and --space mni need MNI space, but "
+                "Decoding across people, --regions and --space mni need MNI space, but "
                 f"these runs stay in {runs[0].space or 'scanner'} space. Give runs in MNI space, "
                 "or raw ones without --no-realign or another --space."
             )
@@ -138,7 +137,12 @@ def prepare(
 
 
 def load_samples(
-    groups: dict[str, list[Run]], settings: Settings, workers: Workers, cache: Cache, notes: Notes
+    groups: dict[str, list[Run]],
+    settings: Settings,
+    workers: Workers,
+    cache: Cache,
+    notes: Notes,
+    work_dir: Path,
 ) -> list[Sample]:
     """A sample for each named group of runs that has a usable trial."""
     plans = []
@@ -157,7 +161,10 @@ def load_samples(
             notes.exclude(job.run.name.stem, "No voxel in the mask varies over time.")
     for name in groups.keys() - parts.keys():
         notes.exclude(name, "No usable trial is left.")
-    return [_join(name, groups[name][0], part, settings, notes) for name, part in parts.items()]
+    return [
+        _join(name, groups[name][0], part, settings, notes, work_dir)
+        for name, part in parts.items()
+    ]
 
 
 def _join(
@@ -166,13 +173,14 @@ def _join(
     parts: list[tuple[pd.DataFrame, Arrays, np.ndarray | None]],
     settings: Settings,
     notes: Notes,
+    work_dir: Path,
 ) -> Sample:
     tables, arrays, motions = zip(*parts, strict=True)
     mask = np.logical_and.reduce([each["mask"] for each in arrays])
     usual = np.median([each["mask"].sum() for each in arrays])
     if mask.sum() < 0.7 * usual:
         notes.warn(f"{name}: only {mask.sum()} of {usual:.0f} voxels have signal in every run.")
-    mask &= ~masks.excluded(run, settings)
+    mask &= ~masks.excluded(run, settings, work_dir)
     if not mask.any():
         raise UserError(f"{name}: no voxel of the mask has signal in every run.")
     known = [motion for motion in motions if motion is not None]

@@ -28,7 +28,8 @@ def test_a_recording_with_lost_volumes_and_a_retake(tmp_path, address):
                 assert any("is written" in line for line in service.stdout)
         finally:
             service.terminate()
-    voxloop("decode", recording, out, "--classes", "yes", "no", "--permutations", 99, "--jobs", 1)
+    options = ("--permutations", 99, "--jobs", 1, "--exclude", "none")  # too coarse to register
+    voxloop("decode", recording, out, "--classes", "yes", "no", *options)
     results = json.loads((out / "results.json").read_text("utf-8"))
     assert results["simulated"] and results["p_value"] == 0.01 and results["n_trials"] >= 46
     assert results["settings"]["item_column"] == "question_id"

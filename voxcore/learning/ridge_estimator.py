@@ -19,7 +19,7 @@ class RidgeLogistic(ClassifierMixin, BaseEstimator):
         self.balanced = balanced
 
     def fit(self, X: np.ndarray, y: np.ndarray) -> "RidgeLogistic":
-        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32], ensure_min_samples=2)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         self.coef_, self.intercept_ = ridge_weights(X, labels, self.C, self.balanced)
