@@ -93,14 +93,14 @@ def _add_quality(report: Report, volumes: pd.DataFrame) -> None:
         "Shift (mm)": volumes[list(MOTION_COLUMNS[:3])],
         "Turn (degrees)": np.degrees(volumes[list(MOTION_COLUMNS[3:])]),
         "Displacement (mm)": volumes["framewise_displacement"],
-        "DVARS (%)": volumes["dvars"],
+        "DVARS (%)": volumes["dvars"].where(volumes["tsnr"].notna()),
         "tSNR, smoothed": volumes["tsnr"],
         "Latency (ms)": volumes["latency_ms"],
     }
     for each, (label, values) in zip(axes.flat, panels.items(), strict=True):
         each.plot(volumes["volume"], values, lw=1)
         each.set_ylabel(label)
-    axes[0, 0].legend("xyz", frameon=False, ncols=3)
+    axes[0, 0].legend("xyz", frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     axes[1, 0].axhline(SPOILING_DISPLACEMENT, c=PALETTE[1], lw=1, ls=":")
     for each in axes[2]:
         each.set_xlabel("Volume")
