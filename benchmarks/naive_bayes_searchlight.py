@@ -1,6 +1,7 @@
 """The naive Bayes searchlight against the best known NumPy method, scikit-learn and nilearn."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -100,7 +101,8 @@ def single_call_rows() -> list[Row]:
         cv=folds,
         scoring="accuracy",
     )
-    fitted, _ = timed(model.fit, nib.Nifti1Image(volumes, affine), y, groups)
+    with warnings.catch_warnings(action="ignore"):  # nilearn warns of any estimator not its own
+        fitted, _ = timed(model.fit, nib.Nifti1Image(volumes, affine), y, groups)
     np.testing.assert_allclose(model.scores_[centres > 0], expected)
     job, note = "One map, set-up included", f"peer scaled from {SAMPLED_SPHERES} spheres, all equal"
     return [

@@ -98,7 +98,8 @@ def fill_report(report: Report, outcomes: Sequence[Outcome]) -> None:
             "score it. The published value follows the paper's own procedure on these data. The "
             "last column is what the paper reported for its own participants.",
         )
-        section.table(summary[summary["paper"].notna()], "Every row is in results.tsv.")
+        section.table(summary[summary["paper"].notna()], "Results that the paper also reports.")
+        section.blocks[-1]["folded"] = False  # the first thing that a reader looks for
     for outcome in outcomes:
         _add_section(report, outcome)
 

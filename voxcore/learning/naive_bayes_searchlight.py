@@ -271,7 +271,7 @@ def _score(data: _Data, fold: _Fold, pooled: bool, points: np.ndarray) -> None:
                 terms[slot], errors[slot] = 0, 0
                 voxel += 1
                 continue
-            weight = max(_invert(moments, row, np.float32(smoothing[voxel]), weights), 1.0)
+            weight = max(float(_invert(moments, row, np.float32(smoothing[voxel]), weights)), 1.0)
             farthest, at = 0.0, np.uint64(0)
             for other in range(1, n_classes):
                 own = np.uint64(other) * lanes

@@ -135,7 +135,7 @@ def _fit(
         model[1, v], model[3, v] = yes, np.float32(1) / (spread_yes - shift)
     for v in range(voxels):
         offset += vector_log(model[3, v] / model[2, v])
-    return offset
+    return float(offset)
 
 
 @_kernel
@@ -149,5 +149,5 @@ def _votes_yes(
             no = averages[pair, side, time, v] - model[0, v]
             yes = averages[pair, side, time, v] - model[1, v]
             odds += no * no * model[2, v] - yes * yes * model[3, v]
-        votes += odds + offset > 0
+        votes += 1 if odds + offset > 0 else 0
     return 2 * votes > averages.shape[2]

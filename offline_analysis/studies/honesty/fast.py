@@ -47,7 +47,9 @@ def searchlight(context: Context) -> None:
     _beside_table_1(context, unbiased, published)
 
     times = sorted({TIMES[cluster.time] for cluster in unbiased.clusters})
-    when = f"at {', '.join(map(str, times))} s from the question" if times else "at any time"
+    when = (
+        f"summed over {', '.join(map(str, times))} s from the question" if times else "at any time"
+    )
     context.headline("Clusters that tell yes from no", str(len(unbiased.clusters)), when)
 
 
@@ -195,8 +197,10 @@ def _report_clusters(
     rule = "family-wise p ≤ 0.05 over space and time" if statistic == "z" else _size_rule(context)
     context.figure(f"{method}_figure4", figure, f"Figure 4, {method}: {rule}.")
     if rows:
-        caption = f"Table 1, {method}. Peaks are in MNI mm."
-        context.table(f"{method}_clusters", pd.DataFrame(rows), caption)
+        table, caption = pd.DataFrame(rows), f"Table 1, {method}. Peaks are in MNI mm."
+        shown = ["time_s", "name", "volume_mm3", "x", "y", "z", "accuracy", "n", "p_value"]
+        context.table(f"{method}_table1", table[shown], caption)
+        context.table(f"{method}_clusters", table, show=False)
     _save(context, f"{method}_accuracy", mean_map)
     _save(context, f"{method}_{statistic}", findings.statistic)
     _save(context, f"{method}_p-cluster", findings.p_values)
