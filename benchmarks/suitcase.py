@@ -20,7 +20,6 @@ from sklearn.preprocessing import scale
 from benchmarks.glmnet_peer import brain_like, run_r
 from benchmarks.harness import Row, show
 from offline_analysis.cache import Cache
-from offline_analysis.glm import MOTION
 from offline_analysis.jobs import Workers
 from offline_analysis.studies.runner import analyze
 from offline_analysis.studies.suitcase.models import model_events
@@ -29,6 +28,7 @@ from offline_analysis.studies.suitcase.procedures import UNBIASED_L1_RATIOS, Val
 from offline_analysis.studies.suitcase.trials import read_trials
 from scanner_sim import write_cohort
 from voxcore.bids import find_runs
+from voxcore.imaging.motion import MOTION_COLUMNS
 from voxcore.learning import elastic_net_path
 
 PEOPLE, RUNS = 6, 3
@@ -71,7 +71,7 @@ def _plain_script_seconds(bids: Path) -> float:
             2.0, 0.5, "spm", high_pass=1 / 128, smoothing_fwhm=8, mask_img=runs[0].mask_path
         )
         events = [model_events("i", read_trials(run)).assign(duration=0) for run in runs]
-        motion = [run.confounds()[list(MOTION)] for run in runs]
+        motion = [run.confounds()[list(MOTION_COLUMNS)] for run in runs]
         model.fit([run.path for run in runs], events, motion)
         for name in ("1", "5"):
             weights = [(design.columns == name) * 1.0 for design in model.design_matrices_]

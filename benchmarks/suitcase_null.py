@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from benchmarks.glmnet_peer import brain_like
 from benchmarks.harness import Row, show
 from offline_analysis.cache import Cache
 from offline_analysis.jobs import Workers
@@ -43,6 +44,25 @@ def _cohort(seed: int) -> list[list[float]]:
     return found
 
 
+def _people_differ() -> list[Row]:
+    """Smooth noise in which people differ as much as a person's two maps do."""
+    areas = []
+    for seed in range(20):
+        X = brain_like(shape=(12, 12, 12), effect=0, seed=seed)[0].astype(np.float32)
+        options = SuitcaseOptions(seed=seed, permutations=0, repeats=2, l1_steps=10)
+        validator = Validator(options, Workers(1, quiet=True), Cache(None))
+        areas.append([validator.unbiased(X).value("auc"), validator.published(X).value("auc")])
+    return [
+        Row(
+            f"Null AUC where people differ, {method}",
+            own.mean(),
+            "",
+            note=f"± {stats.sem(own):.3f}",
+        )
+        for method, own in zip(("unbiased", "published"), np.transpose(areas), strict=True)
+    ]
+
+
 def measure(cohorts: int = 10) -> list[Row]:
     found = np.concatenate([_cohort(seed) for seed in range(cohorts)]).T
     rows = []
@@ -54,7 +74,7 @@ def measure(cohorts: int = 10) -> list[Row]:
             f"p by quarter {quarters}, χ² test of evenness p = {stats.chisquare(quarters)[1]:.2g}"
         )
         rows.append(Row(f"Null p ≤ 0.05, {method}", 100 * np.mean(p <= 0.05), "%", note=note))
-    return rows
+    return rows + _people_differ()
 
 
 if __name__ == "__main__":

@@ -138,6 +138,7 @@ def test_only_a_covariate_across_conditions_removes_its_effect(trials):
     assert (within, across) == pytest.approx((0.4 - 0.08, 0), abs=1e-3)
 
 
+@pytest.mark.timeout(900)
 def test_the_whole_study_recovers_a_strong_effect(bids, tmp_path):
     results = run_study(bids, tmp_path)
     assert set(results["analysis"]) == set(STUDIES[0].analyses) - {"recklessness-levels"}

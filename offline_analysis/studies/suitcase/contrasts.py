@@ -7,13 +7,14 @@ from offline_analysis.studies.suitcase.trials import CONTRABAND_FIRST, GUARDS, S
 
 _WHY = (
     "The published folds split a person's two maps, so each test map's twin is in training under "
-    "the other label, which drags the AUC down, even below 0.5; α and λ are chosen on the folds "
+    "the other label, which can drag the AUC below 0.5; α and λ are chosen on the folds "
     "that are scored, which lifts it. The unbiased folds keep people whole and tune inside them."
 )
 _WHY_CONTROL = (
     "The published modulator is centred within each condition, so it can't remove a difference "
-    "between them; the unbiased model has one covariate across conditions. The folds and tuning "
-    "differ as in one-vs-five."
+    "between them; the unbiased model has one covariate across conditions. That costs power "
+    "where the covariate nearly tells the conditions apart, so a low AUC does not show that it "
+    "explains the effect. The folds and tuning differ as in one-vs-five."
 )
 _WHY_OCCIPITAL = (
     "The published form drops the occipital voxels that one-vs-five selected, after seeing every "
