@@ -119,11 +119,13 @@ def _summarise(stem: Path, offline: Path) -> None:
     latency = numbers(read_table(volumes, ("latency_ms",)), "latency_ms", volumes)
     results = json.loads((offline / "results.json").read_bytes())
     share, offline_share = right / max(len(trials), 1), results["accuracy"]
+    guess = trials["truth"].value_counts(normalize=True).max()
     _step("Summary (simulated data)")
     for line in (
-        f"Live: {right} of {len(trials)} trials right ({share:.0%}; chance 50%).",
+        f"Live: {right} of {len(trials)} trials right ({share:.0%}); "
+        f"always guessing the commoner class gives {guess:.0%}.",
         f"{len(latency)} volumes, each decoded in {np.nanmedian(latency):.1f} ms (median).",
-        f"Offline: {offline_share:.0%} of {results['n_trials']} trials right, "
+        f"Offline: a balanced accuracy of {offline_share:.0%} on {results['n_trials']} trials, "
         f"p = {results['p_value']:.3g}.",
         f"Live report:    {stem}report.html",
         f"Offline report: {offline / 'report.html'}",

@@ -134,7 +134,7 @@ def _summary(model: "Model") -> str:
         return "\n".join([*lines, f"{title}: unknown, as it needs two runs with every class."])
     lines.append(
         f"{title}: {score['accuracy']:.3f} ({score['correct']}/{score['trials']}; "
-        f"chance {1 / len(preset.classes):.3f})"
+        f"guessing the largest class gives {max(about['trials']) / sum(about['trials']):.3f})"
     )
     decided = f"Decided: {score['coverage']:.0%} of those trials"
     right = f", {score['accuracy_when_decided']:.0%} of them right" if score["coverage"] else ""
