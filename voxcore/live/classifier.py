@@ -14,7 +14,9 @@ from scipy.special import log_softmax, softmax
 from voxcore.learning import fit_ridge, gram_matrix
 
 MIN_TRIALS = 2  # of each class
-_EXPONENTS = (0, 1, 2)  # all voxels, weighted by this power of their mean squared response
+# All voxels, weighted by a power of their mean squared response, and the odds on each beforehand.
+_EXPONENTS = {0: 0.3, 1: 0.6, 2: 1.0}
+_RESPONSE_WEIGHT = 4.0  # a mean response says more of a voxel than as much variance does
 _VOXEL_COUNTS = (125, 500, 2000)  # or those that best separate the classes
 _SELECTION_ODDS = 0.1  # beforehand: where the signal is faint, selection picks mostly noise
 _PENALTIES = (30.0, 300.0)  # C, for patterns scaled to unit length
@@ -45,8 +47,8 @@ def fit_classifier(
 
     The threshold is the lowest at which decided trials should reach `target_accuracy`.
     """
-    candidates = _Candidates(patterns, labels)
     folds = _inner_folds(labels, groups)
+    candidates = _Candidates(patterns, labels, groups)
     held_out = np.zeros((len(candidates.odds), len(labels), labels.max() + 1))
     for fold in np.unique(folds):
         tested = folds == fold
@@ -76,18 +78,18 @@ class _Fit:
 class _Candidates:
     """Every way of weighting the voxels, at every penalty."""
 
-    def __init__(self, patterns: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, patterns: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
         self.labels = labels
         self.mean = patterns.mean(axis=0)
         self.centred = patterns - self.mean
         self._squares = self.centred**2
         # Classes differ most where trials move the signal at all. This needs no labels, so all
         # inner folds can share it.
-        power = self._squares.mean(axis=0) + self.mean**2
+        power = self._squares.mean(axis=0) + _RESPONSE_WEIGHT * _steady_power(patterns, groups)
         power /= max(power.max(), 1e-12)
         self._shared = [(power**k, gram_matrix(self.centred * power**k)) for k in _EXPONENTS]
         self._counts = [count for count in _VOXEL_COUNTS if 2 * count <= patterns.shape[1]]
-        odds = [1.0] * len(self._shared) + [_SELECTION_ODDS] * len(self._counts)
+        odds = [*_EXPONENTS.values()] + [_SELECTION_ODDS] * len(self._counts)
         self.odds = np.repeat(odds, len(_PENALTIES))
 
     def fit(self, training: np.ndarray) -> list[_Fit]:
@@ -114,6 +116,14 @@ class _Candidates:
         common = sums.sum(axis=0) ** 2 / sizes.sum()
         total = indicator.sum(axis=0) @ self._squares - common
         return ((1 / sizes) @ sums**2 - common) / np.maximum(total, 1e-6)
+
+
+def _steady_power(patterns: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each voxel's squared mean response, from products of different groups: drift cancels."""
+    means = np.array([patterns[groups == group].mean(axis=0) for group in np.unique(groups)])
+    if (count := len(means)) == 1:
+        return means[0] ** 2 / _RESPONSE_WEIGHT
+    return np.maximum(means.sum(axis=0) ** 2 - (means**2).sum(axis=0), 0) / (count**2 - count)
 
 
 def _balance(labels: np.ndarray) -> np.ndarray:
