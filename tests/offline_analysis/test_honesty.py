@@ -177,6 +177,9 @@ def test_a_questionnaire_filled_in_later_relabels_the_trials(slow, tmp_path):
     edit_events(run, truth_source="bank", trial_type=lambda t: t["trial_type"].replace("no", "yes"))
     assert read_trials(run, {})["assumed"].all()
     pd.testing.assert_frame_equal(read_trials(run, questionnaire(run)), expected)
+    text = run.events_path.read_text(encoding="utf-8").replace("question_id", "Question ID")
+    run.events_path.write_text(text, encoding="utf-8")
+    assert read_trials(run, {})["question"].equals(expected["question"])
     edit_events(run, intention="sly")
     with pytest.raises(UserError, match=r"line 3: .* honest or dishonest"):
         read_trials(run, {})

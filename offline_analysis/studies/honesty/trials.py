@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from offline_analysis.studies.frame import Context
 from tasks.stimuli.questions import read_answers
 from voxcore.bids import Run
-from voxcore.bids.events import match_labels
+from voxcore.bids.events import find_column, match_labels
 from voxcore.errors import UserError
 
 THOUGHTS = ("no", "yes")
@@ -38,13 +38,12 @@ def read_trials(run: Run, answers: Mapping[str, str]) -> pd.DataFrame:
         raise UserError(
             f"{run.events_path}, line {asked.index[odd][0]}: a response must be yes, no or n/a."
         )
-    ids = asked.get("question_id", pd.Series(np.nan, asked.index))
+    ids = _optional(asked, "question_id").fillna(_optional(asked, "question"))
     question = [
         f"{run.name.stem}:{line}" if pd.isna(name) else str(name).removesuffix(".0")
         for line, name in ids.items()
     ]
-    source = asked.get("truth_source", pd.Series("", asked.index))
-    from_bank = match_labels(source, ["bank"]) == 0
+    from_bank = match_labels(_optional(asked, "truth_source"), ["bank"]) == 0
     answered = match_labels(pd.Series([answers.get(name) for name in question]), THOUGHTS)
     recorded = match_labels(asked["trial_type"], THOUGHTS)
     thought = np.where(from_bank & (answered >= 0), answered, recorded)
@@ -64,6 +63,13 @@ def read_trials(run: Run, answers: Mapping[str, str]) -> pd.DataFrame:
             "assumed": from_bank & (answered < 0),
         }
     )
+
+
+def _optional(events: pd.DataFrame, column: str) -> pd.Series:
+    try:
+        return events[find_column(events, column, "")].astype(object)
+    except UserError:
+        return pd.Series(None, events.index, object)
 
 
 def questionnaire(run: Run) -> dict[str, str]:
