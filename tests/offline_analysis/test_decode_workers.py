@@ -30,7 +30,9 @@ def alone(root):
 
 def assert_same(result, expected):
     assert result.summary == expected.summary
-    pd.testing.assert_frame_equal(result.null, expected.null, check_exact=True)
+    np.testing.assert_array_equal(result.null["accuracy"], expected.null["accuracy"])
+    # A kernel just compiled and one from numba's cache can differ in the last bit.
+    pd.testing.assert_frame_equal(result.null, expected.null, rtol=1e-12, atol=0)
     tests = [each.decoded[0].searchlight.test for each in (result, expected)]
     np.testing.assert_array_equal(tests[0].p_voxel, tests[1].p_voxel)
 
