@@ -153,7 +153,7 @@ def select(
             hits |= (_over(totals, limit) & np.uint64(15)) << np.uint64(place)
         first = found
         while hits:
-            place = np.intp(trailing_zeros(hits))
+            place = np.intp(trailing_zeros(hits))  # type: ignore[assignment, call-arg]
             chosen[_at(found)] = among[_at(start + place)]
             products[_at(found)] = products[_at(first + place)]
             found += 1
