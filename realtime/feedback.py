@@ -29,7 +29,8 @@ class Feedback:
         self._seen: set[tuple] = set()
         self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.SUB)
         self._socket.subscribe(b"")
-        with self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as handshakes:
+        handshakes: zmq.Socket = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        with handshakes:
             connect(self._socket, f"{address.rpartition(':')[0]}:{greeting['results_port']}", keys)
             handshakes.poll(round(1000 * timeout))
             self._socket.disable_monitor()

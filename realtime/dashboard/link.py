@@ -37,8 +37,10 @@ class Dashboard:
         # Connecting takes this key's public half, which the child alone is given.
         secret = zmq.curve_keypair()[1]
         self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.XPUB)
-        self._socket.linger, self._socket.sndhwm = 200, 100_000
-        self._socket.curve_server, self._socket.curve_secretkey = True, secret
+        self._socket.linger = 200
+        self._socket.sndhwm = 100_000
+        self._socket.curve_server = True
+        self._socket.curve_secretkey = secret
         address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
         self._process = multiprocessing.get_context("spawn").Process(
             target=serve_page,
@@ -51,7 +53,7 @@ class Dashboard:
                 raise UserError("The dashboard did not start. Try again, or leave out --http.")
         self._planes: Planes | None = None
         self._pictured: tuple[object, int] | None = None
-        self._pictured_at = 0.0
+        self._pictured_at: float = 0.0
         service.publisher.outlets.append(lambda _, encoded: self._socket.send(encoded))
         service.after_step.append(self._send_picture)
 
