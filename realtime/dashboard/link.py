@@ -37,10 +37,10 @@ class Dashboard:
         # Connecting takes this key's public half, which the child alone is given.
         secret = zmq.curve_keypair()[1]
         self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.XPUB)
-        self._socket.linger = 200
-        self._socket.sndhwm = 100_000
-        self._socket.curve_server = True
-        self._socket.curve_secretkey = secret
+        self._socket.setsockopt(zmq.LINGER, 200)
+        self._socket.setsockopt(zmq.SNDHWM, 100_000)
+        self._socket.setsockopt(zmq.CURVE_SERVER, 1)
+        self._socket.setsockopt(zmq.CURVE_SECRETKEY, secret)
         address = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
         self._process = multiprocessing.get_context("spawn").Process(
             target=serve_page,
