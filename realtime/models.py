@@ -48,7 +48,9 @@ class PersonalModel(NoModel):
 
     def assign(self, scan: Scan, wait: bool = False) -> Assignment:
         claimed = (scan.series.name, scan.task and scan.task.start and scan.task.start.name)
-        if others := {name.subject for name in claimed if name} - {self.model.participant}:
+        # A run that names nobody is judged by its images alone.
+        named = {name.subject for name in claimed if name} - {"unknown"}
+        if others := named - {self.model.participant}:
             return Assignment(
                 reason=f"This run is of sub-{min(others)}, but the model was trained on "
                 f"sub-{self.model.participant}. It is recorded, not decoded.",
