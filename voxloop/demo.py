@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from scanner_sim import Participant, write_cohort
+from tasks.paradigms import get_paradigm
 from tasks.schedule import Options
 from voxcore.bids.write import write_nifti
 from voxcore.live.space import in_regions
@@ -79,6 +80,9 @@ def _scan(
             else "There is no display"
         )
         _indented(f"{why}, so the task runs its usual loop without a window.")
+    site = bids.with_name("site.toml")  # a small window leaves the dashboard in view
+    site.write_text("version = 1\n\n[screen]\nwindow = [640, 480]\n", encoding="utf-8")
+    faces = ("--faces", "placeholder") if "faces" in get_paradigm(study).options else ()
     anywhere = "tcp://127.0.0.1:0"
     serve = ("serve", "--out", bids, "--model", model, "--listen", anywhere, "--http", 0)
     with Command(*serve, echo=_indented) as service:
@@ -96,6 +100,7 @@ def _scan(
             with Command(
                 *("task", study, "--subject", _SUBJECT, "--run", run, "--out", bids, *design),
                 *(*links, "--to", address, "--no-prompt", "--window" if window else "--no-window"),
+                *("--site", site, *faces),
             ) as task:
                 task.expect("waiting for the trigger")
                 scanner.press_enter()
