@@ -15,6 +15,7 @@ from voxcore.bids.names import RunName
 from voxcore.bids.write import ensure_dataset, write_bold
 from voxcore.imaging import rigid_matrix
 from voxcore.tables import write_records
+from voxloop.processes import addresses_in
 
 TR = 2.0
 CENTRE = np.array([0.0, -18.0, 12.0])
@@ -75,7 +76,7 @@ def serving(out: Path, *options: object) -> Iterator[tuple[subprocess.Popen, lis
         assert service.stdout is not None
         try:
             ready = next(line for line in service.stdout if line.startswith("ready"))
-            yield service, [word.rstrip(",") for word in ready.split() if "://" in word]
+            yield service, addresses_in(ready)
         finally:
             service.send_signal(signal.SIGINT)
             service.communicate()

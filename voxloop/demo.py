@@ -16,7 +16,7 @@ from tasks.schedule import Options
 from voxcore.bids.write import write_nifti
 from voxcore.live.space import in_regions
 from voxcore.tables import numbers, read_table
-from voxloop.processes import Command
+from voxloop.processes import Command, addresses_in
 
 _SUBJECT = "02"  # even: the suitcase effect is planted in the search-first group
 _TRAINING_RUNS = 4
@@ -86,9 +86,7 @@ def _scan(
     anywhere = "tcp://127.0.0.1:0"
     serve = ("serve", "--out", bids, "--model", model, "--listen", anywhere, "--http", 0)
     with Command(*serve, echo=_indented) as service:
-        address, _, dashboard = (
-            w.rstrip(",") for w in service.expect("ready").split() if "://" in w
-        )
+        address, _, dashboard = addresses_in(service.expect("ready"))
         if browser and _has_display():
             _open(dashboard)
         with Command(

@@ -14,6 +14,11 @@ from voxcore.errors import UserError
 _WINDOWS_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
+def addresses_in(ready: str) -> list[str]:
+    """From the ready line of `serve`: where it listens, publishes, and has any dashboard."""
+    return [word.rstrip(",") for word in ready.split() if "://" in word]
+
+
 class Command:
     """A running `voxloop` command. Each line of its output is given to `echo`."""
 

@@ -13,6 +13,7 @@ from realtime.service import Service
 from tests import heads
 from voxcore.bids.names import RunName
 from voxcore.wire import Event, RunEnd, Sender, Series, TaskEnd, TaskStart, Volume
+from voxloop.processes import addresses_in
 
 NAME = RunName("01", "test", 9)
 
@@ -80,4 +81,4 @@ def recorded(out, name=NAME):
 
 def tell(service_command):
     """The addresses in a `voxloop serve` command's ready line."""
-    return [word.rstrip(",") for word in service_command.expect("ready").split() if "://" in word]
+    return addresses_in(service_command.expect("ready"))

@@ -12,7 +12,7 @@ import pytest
 
 from tests.tasks.bench import x_server
 from voxloop.cli import build_app, main
-from voxloop.processes import Command
+from voxloop.processes import Command, addresses_in
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,7 +62,7 @@ def test_the_rehearsal_of_a_scan_day(tmp_path, monkeypatch):
     with ExitStack() as stack:
         monkeypatch.setenv("DISPLAY", stack.enter_context(x_server()))
         service = stack.enter_context(Command(*serve))
-        address = service.expect("ready").split()[3].rstrip(",")
+        address = addresses_in(service.expect("ready"))[0]
         for run in (1, 2):
             scanner = stack.enter_context(Command(*play, "--wait"))
             links = scanner.expect("Give the task:").partition("task:")[2].split()
