@@ -160,9 +160,9 @@ def validate(lesson: Lesson, classes: int, target_accuracy: float = TARGET_ACCUR
     """Repeat the whole of training without each group in turn, and without its questions."""
     probabilities = np.full((len(lesson.labels), classes), math.nan)
     decided = np.zeros(len(lesson.labels), bool)
+    folds = np.array([item_fold(item) for item in lesson.items])
     for group in np.unique(lesson.groups):
         tested = lesson.groups == group
-        folds = np.array([item_fold(item) for item in lesson.items])
         seen = tested & (lesson.items != "") & np.isin(lesson.items, lesson.items[~tested])
         asked_again = np.isin(lesson.items, lesson.items[seen])
         splits = [(~tested & ~asked_again, tested)]
