@@ -9,16 +9,6 @@ from cyclopts import App, Parameter
 from voxcore.errors import UserError
 from voxloop import commands
 
-_EXTRA_OF_MODULE = {
-    "psychopy": "console",
-    "psychtoolbox": "console",
-    "ants": "analysis",
-    "statsmodels": "analysis",
-    "dask": "cluster",
-    "distributed": "cluster",
-    "pylsl": "lsl",
-}
-
 
 def build_app() -> App:
     """Gather the functions that each module of `voxloop.commands` lists in `COMMANDS`."""
@@ -40,10 +30,10 @@ def main(arguments: list[str] | None = None) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"voxloop: {error}")
     except ModuleNotFoundError as error:
-        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
-        if extra is None:
+        from voxcore.extras import EXTRA_OF_MODULE, how_to_install
+
+        module = (error.name or "").partition(".")[0]
+        if module not in EXTRA_OF_MODULE:
             raise
-        sys.exit(
-            f"voxloop: this needs {error.name}, which is not installed. "
-            f'In the voxloop folder, run: pip install ".[{extra}]"'
-        )
+        advice = how_to_install(EXTRA_OF_MODULE[module])
+        sys.exit(f"voxloop: this needs {module}, which is not installed. {advice}")

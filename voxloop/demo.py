@@ -14,6 +14,7 @@ from scanner_sim import Participant, write_cohort
 from tasks.paradigms import get_paradigm
 from tasks.schedule import Options
 from voxcore.bids.write import write_nifti
+from voxcore.extras import how_to_install
 from voxcore.live.space import in_regions
 from voxcore.tables import numbers, read_table
 from voxloop.processes import Command, addresses_in
@@ -74,12 +75,10 @@ def _scan(
 ) -> None:
     window = _has_display() and find_spec("psychopy") is not None
     if not window:
-        why = (
-            'PsychoPy is not installed (pip install ".[console]")'
-            if _has_display()
-            else "There is no display"
-        )
+        why = "PsychoPy is not installed" if _has_display() else "There is no display"
         _indented(f"{why}, so the task runs its usual loop without a window.")
+        if _has_display():
+            _indented(how_to_install("console"))
     site = bids.with_name("site.toml")  # a small window leaves the dashboard in view
     site.write_text("version = 1\n\n[screen]\nwindow = [640, 480]\n", encoding="utf-8")
     faces = ("--faces", "placeholder") if "faces" in get_paradigm(study).options else ()

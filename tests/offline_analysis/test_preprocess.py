@@ -188,7 +188,7 @@ def test_a_single_slice_needs_no_ants_in_native_space(data, tmp_path):
     )
     command = [sys.executable, "-c", program, "preprocess", data / "haxby_slice", tmp_path]
     refused = subprocess.run(command, capture_output=True, text=True)
-    assert refused.returncode == 1 and 'pip install ".[analysis]"' in refused.stderr
+    assert refused.returncode == 1 and 'pip install "antspyx' in refused.stderr
     subprocess.run([*command, "--space", "native", "--jobs", "1"], check=True)
     runs = find_runs(tmp_path)
     assert len(runs) == 12 and len(runs[0].events()) == 8

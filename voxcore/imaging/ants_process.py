@@ -16,6 +16,7 @@ import nibabel as nib
 import numpy as np
 
 from voxcore.errors import UserError
+from voxcore.extras import how_to_install
 
 _LONGEST_SECONDS = 1800
 _LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's axes point left and back where NIfTI's don't
@@ -43,8 +44,8 @@ class NoOverlap(RegistrationError):
 def require_ants() -> None:
     if importlib.util.find_spec("ants") is None:
         raise UserError(
-            "Registration to MNI space needs ANTs, which is not installed. In the voxloop folder, "
-            'run: pip install ".[analysis]"'
+            "Registration to MNI space needs ANTs, which is not installed. "
+            + how_to_install("analysis")
         )
 
 
