@@ -18,3 +18,4 @@ class Preset:
     estimator: Literal["mean", "glm"] = "mean"  # "glm" where responses to events overlap
     exclude: tuple[str, ...] = ()  # region groups that would give the answer away
     item_column: str | None = None  # names a question that may be asked more than once
+    rare_types: tuple[str, ...] = ()  # events that are no trials, though training may not meet them

@@ -38,9 +38,10 @@ class Broadcast:
     def event(self, number: int, row: Row) -> None:
         self._send(Event(stream=self._stream, number=number, row=row))
 
-    def end(self, aborted: bool) -> None:
+    def end(self, aborted: bool, missed: int = 0) -> None:
+        """It may be said again, once `missed` volumes are known to have come before time zero."""
         if self.started:
-            self._send(TaskEnd(stream=self._stream, aborted=aborted))
+            self._send(TaskEnd(stream=self._stream, aborted=aborted, missed=missed))
 
     def health(self) -> str:
         """How each listener is keeping up."""

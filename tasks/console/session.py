@@ -128,8 +128,10 @@ class Session:
         )
         if recording.path.exists():
             view.say(f"Saved {recording.path}")
-        if presenter.pulses_short and self.prompt:
-            self._offer_shift(recording, presenter.pulses_short, status.volumes)
+        if (missed := presenter.pulses_short) and self.prompt and self._shifts(missed, status):
+            recording.shift(missed, self._tr)
+            broadcast.end(aborted=not completed, missed=missed)
+            view.say("The onsets were moved; the sidecar says by how much.")
         return completed
 
     def _title(self, phase: Phase) -> str:
@@ -210,15 +212,13 @@ class Session:
         self.rig.view.say(f"{'; '.join(keys.values())}; Escape quits.", "cyan")
         return self.rig.wait_for(list(keys))
 
-    def _offer_shift(self, recording: Recording, missed: int, volumes: int) -> None:
+    def _shifts(self, missed: int, status: Status) -> bool:
         self.rig.view.say(
-            f"If the scanner stored all {volumes} volumes, Backspace moves this run's onsets "
-            f"{missed * self._tr:g} s later. Enter leaves them as they are.",
+            f"If the scanner stored all {status.volumes} volumes, Backspace moves this run's "
+            f"onsets {missed * self._tr:g} s later. Enter leaves them as they are.",
             "cyan",
         )
-        if self.rig.wait_for((GO, REDO)) == REDO:
-            recording.shift(missed, self._tr)
-            self.rig.view.say("The onsets were moved; the sidecar says by how much.")
+        return self.rig.wait_for((GO, REDO)) == REDO
 
     def _pay(self) -> None:
         person, done = self.participant, self.participant.completed()
@@ -236,6 +236,7 @@ class Session:
             )
             self.rig.view.say("Payout: " + ", ".join(f"{k} {v}" for k, v in record.items()), "bold")
             if self.prompt:
+                self.rig.view.say("The participant is reading it. Enter or a button ends.", "cyan")
                 read_page(self.rig, page)
 
     def _sidecar(self, phase: Phase) -> dict[str, Any]:

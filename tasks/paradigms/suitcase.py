@@ -176,7 +176,12 @@ class Suitcase(Paradigm):
     title = "Suitcase task: knowing or reckless"
     participants = 40
     acquisition = Acquisition(2.0, (64, 64, 34), (3.4, 3.4, 4.0), 0.025, 90, unsteady=5)
-    preset = Preset(("knowing", "reckless"), estimator="glm", exclude=("visual", "motor"))
+    preset = Preset(
+        ("knowing", "reckless"),
+        estimator="glm",
+        exclude=("visual", "motor"),
+        rare_types=("carry", "decline", "no_answer"),
+    )
     options = ("order", "continuous", "self_paced")
     columns: Mapping[str, str] = {
         "trial_type": "knowing (one suitcase shown) or reckless (several); search (the tunnels); "

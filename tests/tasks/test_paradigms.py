@@ -15,6 +15,7 @@ from tasks.schedule import Options, Response
 from tasks.screens import Text
 from tasks.stimuli.questions import bundled_questions
 from voxcore.errors import UserError
+from voxcore.live.trials import background_types
 
 every_paradigm = pytest.mark.parametrize("paradigm", all_paradigms().values(), ids=all_paradigms())
 
@@ -238,3 +239,12 @@ def test_any_design_keeps_a_question_in_one_fold(runs, quarter, repeats):
             folds[one["question_id"]].add(one["fold"])
     assert all(len(fold) == 1 for fold in folds.values())
     assert {one["question_id"] for one in facts([plan.phases[0]])} == set(folds)
+
+
+def test_a_missed_choice_is_no_trial_for_a_model_that_never_met_one():
+    suitcase = get_paradigm("suitcase")
+    trials = suitcase.plan("01").run(1).trials
+    answered = [row for trial in trials for row in suitcase.events(trial, Response("left", 1.0))]
+    others = background_types(answered, suitcase.preset)
+    unanswered = [row["trial_type"] for row in suitcase.events(trials[0])]
+    assert [kind for kind in unanswered if kind not in others] == [trials[0].facts["state"]]

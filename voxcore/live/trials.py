@@ -53,7 +53,8 @@ def item_of(row: Row, preset: Preset) -> str:
 def background_types(rows: Iterable[Row], preset: Preset) -> frozenset[str]:
     """The kinds of event that never carry a class label, such as cues or rest."""
     kinds = [(event_type(row), label_of(row, preset) >= 0) for row in rows]
-    return frozenset({kind for kind, _ in kinds} - {kind for kind, known in kinds if known})
+    labelled = {kind for kind, known in kinds if known}
+    return frozenset({*preset.rare_types, *(kind for kind, _ in kinds)} - labelled)
 
 
 class TrialCutter:
