@@ -93,7 +93,10 @@ def analyze(
         outcome.save(out)
         results = _write(context, [outcomes[each] for each in study.analyses if each in outcomes])
     if all(outcomes[name].not_run for name in names):
-        raise UserError(f"No analysis could be run. {names[0]}: {outcomes[names[0]].not_run}")
+        reason = f"No analysis could be run. {names[0]}: {outcomes[names[0]].not_run}"
+        if len(context.recorded()) == 1:
+            reason += " For a result from one person alone, use `voxloop decode`."
+        raise UserError(reason)
     return results
 
 
