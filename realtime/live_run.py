@@ -33,6 +33,8 @@ class Progress:
     received: dict[int, float] = field(default_factory=dict)  # by `time.perf_counter`
     volumes: int = 0
     trials: set[int] = field(default_factory=set)
+    refills: int = 0
+    trigger_alarm: int | None = None  # how late the task was held to be when that sounded
 
 
 class LiveRun:
@@ -45,7 +47,9 @@ class LiveRun:
         regions: Masks,
     ) -> None:
         self.scan, self.assignment, self.progress = scan, assignment, progress
-        self.name, self.task = scan.name, scan.task
+        self.task = scan.task
+        self._basis = _basis(scan)
+        self._finished_at: list[Any] | None = None  # the scan's revision
         self.next = 0  # the volume it is waiting for
         self.pipeline: Pipeline | None = None
         self._publisher = publisher
@@ -59,12 +63,18 @@ class LiveRun:
         repeated = bool(model and model.preset.item_column)
         self.tables = RunTables(scan, self.classes, region_columns(regions), repeated)
         self._evidence = Evidence(self.classes)
-        if repeated and self.name is not None:
-            self._evidence.recall(scan.root, self.name)
+        if repeated and scan.name is not None:
+            self._evidence.recall(scan.root, scan.name)
         if model is not None and assignment.space is not None:
             self._cutter = TrialCutter(
                 self._begin(assignment.space), model.preset, model.background
             )
+
+    def rests_on(self, assignment: Assignment) -> bool:
+        """Whether the model, the run's name and timing, and the volumes used are as they were."""
+        finished_early = self._finished_at not in (None, self.scan.revision)
+        same = (self.assignment, self._basis) == (assignment, _basis(self.scan))
+        return same and not finished_early
 
     @property
     def stale(self) -> bool:
@@ -78,9 +88,7 @@ class LiveRun:
         self._take_events()
         known_until = math.inf
         if self.task is not None and not final:
-            known_until = (
-                self.task.known_until + scan.notes["task_began_at_volume"] * scan.series.tr
-            )
+            known_until = self.task.known_until + scan.task_delay
         self._decode(known_until)
         while self.next < (scan.length if final else scan.highest + 1):
             if not (scan.has(self.next) or final or self._waited_enough()):
@@ -95,6 +103,7 @@ class LiveRun:
             self._decode(known_until, final=True)
             for number, row in self.tables.trials.items():
                 row.update(self._labels(number))
+            self._finished_at = scan.revision
 
     def _waited_enough(self) -> bool:
         """A volume that a later one has overtaken gets one more TR to turn up."""
@@ -241,6 +250,10 @@ class LiveRun:
     def _by_class(self, probabilities: np.ndarray) -> dict[str, float]:
         pairs = zip(self.classes, probabilities.tolist(), strict=True)
         return {f"probability_{name}": value for name, value in pairs}
+
+
+def _basis(scan: Scan) -> tuple:
+    return scan.name, scan.task, scan.late, len(scan.refilled)
 
 
 def _status(quality: Quality) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from realtime.live_run import LiveRun, Progress
 from realtime.models import ModelSource
 from realtime.recording import Recorder, Scan
+from realtime.recording.matching import pulses_short
 from realtime.regions import Masks
 from realtime.results import Publisher, Result
 from voxcore.bids.write import FORMAT_VERSION
@@ -21,6 +22,7 @@ _STRAGGLERS = 3.0  # s that an ended scan waits for its task's last events, or a
 _SILENCE = 60.0  # s after which a scan that never ended is written as it stands
 _ABANDONED = 12 * 3600.0  # s after which its journal is given up too
 _TRIGGER_PATIENCE = 5.0
+_RETRY = 5.0  # s until files that could not be written are tried again
 _MOST_ALARMS = 200  # kept for a run's report
 
 
@@ -41,7 +43,7 @@ class Monitor:
         self._progress: dict[str, Progress] = defaultdict(Progress)
         self._alarms: dict[str, list[str]] = defaultdict(list)
         self._overtaken_since: dict[str, float] = {}
-        self._retry_at = 0.0
+        self._retry_at: dict[str, float] = {}
         publisher.outlets.append(self._keep_alarm)
 
     def received(self, scan: Scan, index: int, when: float) -> None:
@@ -53,8 +55,16 @@ class Monitor:
         """Decode whatever a new message has made possible."""
         if self._recorder.is_written(scan):
             return
-        if scan.stream not in self._progress or not self._progress[scan.stream].volumes:
+        progress = self._progress[scan.stream]
+        if not progress.volumes:
             self._finish_earlier(scan)
+        for index in scan.refilled[progress.refills :]:
+            text = (
+                f"Volume {index} was read before its file was full, and has been replaced. The "
+                "recording is right, but results published in between may not be."
+            )
+            self._publisher.alarm("refilled", text, scan.stream)
+        progress.refills = len(scan.refilled)
         if scan.end is not None and not scan.missing and (scan.task is None or scan.task.end):
             self.finish(scan)
         elif scan.stream in self.runs or scan.end is None or "written" not in scan.notes:
@@ -76,12 +86,12 @@ class Monitor:
 
     def finish(self, scan: Scan, insist: bool = False) -> None:
         """Write a scan's files. If the disk refuses, it is tried again shortly."""
-        if time.monotonic() < self._retry_at and not insist:
+        if time.monotonic() < self._retry_at.get(scan.stream, 0) and not insist:
             return
         try:
             self._recorder.write(scan, self._derive)
         except OSError as error:
-            self._retry_at = time.monotonic() + 5
+            self._retry_at[scan.stream] = time.monotonic() + _RETRY
             text = f"Can't write the run's files: {error}. Its volumes are safe in the journal."
             self._publisher.alarm("disk", text, scan.stream)
             return
@@ -106,11 +116,7 @@ class Monitor:
     def _current(self, scan: Scan, final: bool = False) -> LiveRun:
         """The pass over this scan, begun anew if what it rests on has changed."""
         assignment, run = self._models.assign(scan, wait=final), self.runs.get(scan.stream)
-        unchanged = run and (run.assignment, run.name, run.task) == (
-            assignment,
-            scan.name,
-            scan.task,
-        )
+        unchanged = run is not None and run.rests_on(assignment)
         if run is not None and unchanged and not (final and run.stale):
             return run
         if run is not None:
@@ -133,8 +139,8 @@ class Monitor:
         if (run := self.runs.get(scan.stream)) is None:
             return
         about = _describe(run) | {"alarms": self._alarms[scan.stream]}
-        del self.runs[scan.stream]
         run.tables.write(about | {"VoxloopFormatVersion": FORMAT_VERSION})
+        del self.runs[scan.stream]  # only now, so that another try need not decode it all again
         trials = list(run.tables.trials.values())
         self._publisher.publish(
             "run_end",
@@ -159,7 +165,7 @@ class Monitor:
     def _check_triggers(self, scan: Scan) -> None:
         if (task := scan.task) is None:
             return
-        late, counted = scan.notes["task_began_at_volume"], task.last_trigger + 1
+        late, counted = scan.late, task.last_trigger + 1
         # A volume ends a TR after its trigger, so while the task runs, triggers are ahead.
         overtaken = task.ended_at > scan.last_at and scan.highest + 1 > counted + late + 1
         if not overtaken:
@@ -167,13 +173,11 @@ class Monitor:
         elif task.end is None:  # they may only be held up on the link
             since = self._overtaken_since.setdefault(scan.stream, time.monotonic())
             overtaken = time.monotonic() - since > _TRIGGER_PATIENCE
-        # One pulse short at the very end is the only sign of a lost first trigger.
-        whole = scan.end and task.end and not task.end.aborted
-        short = whole and counted < scan.length == task.sidecar.get("Volumes")
+        short = pulses_short(scan, task)
         if late:
             text = (
-                f"The task began about {late} volumes after the scanner. Trials are decoded "
-                f"{late * scan.series.tr:g} s later to make up; consider repeating the run."
+                f"The task began {late} volume(s) after the scanner, so voxloop takes its onsets "
+                f"as {scan.task_delay:g} s later. Check the trigger cable."
             )
         elif task.triggers and (overtaken or short or len(task.triggers) < counted):
             text = (
@@ -182,8 +186,9 @@ class Monitor:
             )
         else:
             return
-        if not any(kept.startswith(text[:16]) for kept in self._alarms[scan.stream]):
-            self._publisher.alarm("trigger_count", text, scan.stream)
+        if (progress := self._progress[scan.stream]).trigger_alarm != late:
+            progress.trigger_alarm = late
+            self._publisher.alarm("trigger_count", text, scan.stream, insist=True)
 
     def _keep_alarm(self, result: Result, _: bytes) -> None:
         if result["kind"] == "alarm" and result["stream"]:

@@ -49,9 +49,10 @@ class Publisher:
             except OSError as error:
                 log.debug("An outlet dropped a result: %s", error)
 
-    def alarm(self, code: str, text: str, stream: str | None = None) -> None:
+    def alarm(self, code: str, text: str, stream: str | None = None, insist: bool = False) -> None:
+        """Sound an alarm, unless one of its code has just sounded."""
         now = time.monotonic()
-        if now - self._sounded.get((code, stream), -math.inf) > _ALARM_PAUSE:
+        if insist or now - self._sounded.get((code, stream), -math.inf) > _ALARM_PAUSE:
             self._sounded[code, stream] = now
             self.publish("alarm", code=code, text=text, stream=stream, time=time.time())
 

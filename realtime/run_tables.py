@@ -58,13 +58,13 @@ class RunTables:
         self._append("decoded.tsv", row)
 
     def write(self, about: dict[str, Any]) -> None:
-        self.close()
         trials = sorted(self.trials.values(), key=lambda row: row["onset"])
         for ending, columns in self._columns.items():
             if path := self._scan.own(self._scan.path(ending)):
                 write_records(path, columns, trials if ending == "decoded.tsv" else self._rows())
         if path := self._scan.own(self._scan.path("volumes.json")):
             write_json(path, about)
+        self.close()
 
     def close(self) -> None:
         self._latencies.close()

@@ -1,11 +1,26 @@
 """Writing files so that a crash leaves the old one or the new one, never a part."""
 
+import errno
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2)  # s
+
+
+def patiently(change: Callable[..., object], *arguments: object) -> None:
+    """Rename or delete a file. Windows refuses while a virus scanner or indexer has it open."""
+    for pause in _PAUSES:
+        try:
+            change(*arguments)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    change(*arguments)
 
 
 @contextmanager
@@ -19,7 +34,12 @@ def atomic_file(path: Path, *, sync: bool = False) -> Iterator[BinaryIO]:
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            patiently(partial.replace, path)
+        except PermissionError:
+            raise PermissionError(
+                f"{path} can't be replaced. Close any program, such as Excel, that has it open"
+            ) from None
         if sync:
             sync_folder(path.parent)
     finally:
@@ -37,5 +57,8 @@ def sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # nor have some mounted shares
+                raise
         finally:
             os.close(descriptor)

@@ -26,7 +26,7 @@ from voxcore.imaging.anatomy import Image, epi_brain
 
 _MARGIN_MM = 8.0  # kept around the brain, for smoothing and for users' own masks
 _LEAST_SIMILARITY = 0.6  # of a run's mean with the person's reference
-_CARRIED_OVER = ("TaskName", "Completed", "Simulated")
+_CARRIED_OVER = ("TaskName", "Completed", "Simulated", "TaskStartedAt")
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Whose scan is whose. The scanner's side knows a person only by a keyed hash."""
 
 import hashlib
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from realtime.recording.journal import Notes
+from voxcore.bids.images import open_image
 from voxcore.bids.names import RunName, person_folder
 from voxcore.bids.write import write_nifti
-from voxcore.wire import Anatomy
+from voxcore.files import atomic_file
+from voxcore.wire import Anatomy, fills_in
 
 
 class People:
@@ -30,28 +33,37 @@ class People:
     def introduce(self, person: str | None, name: RunName) -> None:
         if person is None or self._notes.get(f"person {person}") == [name.subject, name.session]:
             return
-        self._notes.keep(**{f"person {person}": [name.subject, name.session]})
-        for file in self._notes.get(f"unplaced {person}", []):
-            if (old := self._root / file).exists():
+        for key in self._notes.get(f"unplaced {person}", []):
+            if (old := self._root / self._notes[key]).exists():
                 new = self._free_path(name.subject, name.session)
-                new.parent.mkdir(parents=True, exist_ok=True)
-                old.rename(new)
+                with atomic_file(new, sync=True) as file:  # Windows can't move one that is open
+                    file.write(old.read_bytes())
+                self._notes.keep(**{key: self._relative(new)})
+                with suppress(PermissionError):
+                    old.unlink()
                 remove_empty_folders(self._root, old.parent)
-        self._notes.keep(**{f"unplaced {person}": []})
+        self._notes.keep(
+            **{f"person {person}": [name.subject, name.session], f"unplaced {person}": []}
+        )
 
     def record(self, anatomy: Anatomy) -> None:
-        if f"anatomy {anatomy.stream}" in self._notes:
+        if (key := f"anatomy {anatomy.stream}") in self._notes:
+            path = self._root / self._notes[key]
+            if path.exists() and fills_in(anatomy.voxels, np.asarray(open_image(path).dataobj)):
+                _write(path, anatomy)
             return
         labels = (
             (anatomy.subject, anatomy.session) if anatomy.subject else self.labels(anatomy.person)
         )
-        path, voxels = self._free_path(*labels), anatomy.voxels
-        write_nifti(path, [voxels], voxels.shape, voxels.dtype, np.array(anatomy.affine), sync=True)
-        notes: dict[str, object] = {f"anatomy {anatomy.stream}": True}
+        _write(path := self._free_path(*labels), anatomy)
+        notes: dict[str, object] = {key: self._relative(path)}
         if labels[0].startswith("unknown"):
-            key = f"unplaced {anatomy.person}"
-            notes[key] = [*self._notes.get(key, []), path.relative_to(self._root).as_posix()]
+            unplaced = f"unplaced {anatomy.person}"
+            notes[unplaced] = [*self._notes.get(unplaced, []), key]
         self._notes.keep(**notes)
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self._root).as_posix()
 
     def _free_path(self, subject: str, session: str | None) -> Path:
         folder = person_folder(self._root, subject, session)
@@ -60,7 +72,13 @@ class People:
         return next(path for name in names if not (path := folder / "anat" / name).exists())
 
 
+def _write(path: Path, anatomy: Anatomy) -> None:
+    voxels = anatomy.voxels
+    write_nifti(path, [voxels], voxels.shape, voxels.dtype, np.array(anatomy.affine), sync=True)
+
+
 def remove_empty_folders(root: Path, folder: Path) -> None:
-    while folder != root and folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
-        folder = folder.parent
+    with suppress(OSError):  # it is not empty, or on Windows is in use
+        while folder != root:
+            folder.rmdir()
+            folder = folder.parent

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from realtime.recording.journal import Frames, Notes
@@ -46,6 +47,7 @@ class Recorder:
         self._free_tasks: dict[str, TaskLog] = {}
         self._people = People(root, self.state, subject, session)
         self._unsynced: set[Scan | TaskLog] = set()
+        self._tried: set[str] = set()  # scans whose last `write` failed
         self._recover()
 
     def record(
@@ -77,7 +79,7 @@ class Recorder:
         scan = self._match() or scan
         if scan is None or scan.first is None:
             return None
-        self._settle_name(scan)
+        self._settle(scan)
         return scan
 
     def sync(self) -> None:
@@ -91,6 +93,7 @@ class Recorder:
 
     def write(self, scan: Scan, derive: Callable[[Scan], None] = lambda _: None) -> None:
         """Bring a scan's BIDS files up to date, and with `derive` whatever is made from them."""
+        self._tried.add(scan.stream)
         self.sync()
         if scan.name is None:
             subject, session = self._people.labels(scan.series.person)
@@ -103,6 +106,7 @@ class Recorder:
         self._write_task_files(scan)
         derive(scan)
         scan.notes.keep(written=scan.revision)
+        self._tried.remove(scan.stream)
 
     def tidy(self, keeping: int = _UNSEALED, abandoned_before: float = 0.0) -> list[Scan]:
         """Seal all but the latest written scans that have ended, or fell silent long ago."""
@@ -120,10 +124,10 @@ class Recorder:
         return done[keeping:]
 
     def close(self) -> None:
-        """Write what is unwritten. A run that has not ended keeps its journal, to carry on."""
+        """Write what is unwritten. A run that has not ended, or failed, keeps its journal."""
         try:
             for scan in self.scans.values():
-                if not self.is_written(scan):
+                if not (self.is_written(scan) or scan.stream in self._tried):
                     self.write(scan)
             self.tidy(keeping=0)
         finally:
@@ -150,7 +154,7 @@ class Recorder:
             pass
         for scan in self.scans.values():
             if scan.first is not None:
-                self._settle_name(scan)
+                self._settle(scan)
 
     def _scan(self, stream: str) -> Scan:
         if stream not in self.scans:
@@ -192,21 +196,27 @@ class Recorder:
             return False
         if isinstance(message, RunEnd):
             return sealed["end"] == message.model_dump(mode="json")
-        return message.index < sealed["length"] and message.index not in sealed["missing"]
+        filled = sealed["filled"][message.index : message.index + 1] or [-1]
+        return np.count_nonzero(message.voxels) <= filled[0]
 
     def _match(self) -> Scan | None:
         started = (task for task in self._free_tasks.values() if task.start is not None)
         if not self._free_tasks or (pair := best_pair(self.scans.values(), started)) is None:
             return None
         scan, task = pair
-        scan.notes.update(task=task.stream, task_began_at_volume=volumes_missed(scan, task))
-        task.notes["scan"] = scan.stream
+        scan.notes["task"], task.notes["scan"] = task.stream, scan.stream
         self._unsynced |= {scan, task}
         if scan.task is not None:
             self.sync()
             scan.task.journal.close()
         scan.task = self._free_tasks.pop(task.stream)
         return scan
+
+    def _settle(self, scan: Scan) -> None:
+        if scan.task is not None:
+            scan.notes["task_began_at_volume"] = volumes_missed(scan, scan.task)
+            self._unsynced.add(scan)
+        self._settle_name(scan)
 
     def _settle_name(self, scan: Scan) -> None:
         """Give a scan the first free take of the name that its task, or else its sender, gave."""
@@ -252,11 +262,11 @@ class Recorder:
         write_records(scan.path("events.tsv"), list(columns), rows)
         if scan.own(scan.path("events.json")):
             completed = task.end is not None and not task.end.aborted
-            write_json(scan.path("events.json"), task.sidecar | {"Completed": completed})
+            shift = {"OnsetsShiftedBy": scan.task_delay} if scan.late else {}
+            write_json(scan.path("events.json"), task.sidecar | {"Completed": completed} | shift)
         if task.triggers and scan.own(scan.path("triggers.tsv")):
-            late = scan.notes["task_began_at_volume"]
             pulses = [
-                {"onset": onset + late * scan.series.tr, "volume": index + late}
+                {"onset": onset + scan.task_delay, "volume": index + scan.late}
                 for index, onset in sorted(task.triggers.items())
             ]
             write_records(scan.path("triggers.tsv"), ["onset", "volume"], pulses)

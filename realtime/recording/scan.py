@@ -1,6 +1,7 @@
 """One acquisition: its volumes in a journal, and the BIDS images made from them."""
 
 from array import array
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from realtime.recording.journal import Frames, Journal, Notes
 from realtime.recording.task import TaskLog
 from voxcore.bids.images import open_image
-from voxcore.bids.names import RunName
+from voxcore.bids.names import ONSET_COLUMNS, RunName
 from voxcore.bids.write import FORMAT_VERSION, sidecar_path, write_json, write_nifti
-from voxcore.wire import RunEnd, Series, Volume, WireError, encode
+from voxcore.files import patiently
+from voxcore.wire import RunEnd, Series, Volume, WireError, encode, fills_in
 
 _LONGEST_GAP = 5000  # volumes
 
@@ -32,7 +34,9 @@ class Scan:
         self.first_at = self.last_at = 0.0  # when the first and the latest volumes were complete
         self.heard_at = 0.0  # when it or its task last sent something new
         self.end: RunEnd | None = None
-        self.count = 0
+        self.refilled: list[int] = []  # volumes that came unfinished, and were then replaced
+        self._filled: list[int] = []  # each volume's voxels that are not 0; -1 for a gap
+        self._content = 0  # grows with each new or refilled volume
         self._offsets = array("q")  # into the journal; -1 for a gap
         self._dtypes: set[np.dtype] = set()
         self._newest: Volume | None = None
@@ -74,7 +78,17 @@ class Scan:
     @property
     def revision(self) -> list[Any]:
         """Changes whenever there is something new to write."""
-        return [self.count, self.length, bool(self.end), self.task and self.task.journal.size]
+        return [self._content, self.length, bool(self.end), self.task and self.task.journal.size]
+
+    @property
+    def late(self) -> int:
+        """How many volumes began before its task's time zero."""
+        return self.notes.get("task_began_at_volume", 0)
+
+    @property
+    def task_delay(self) -> float:
+        """The seconds to add to its task's times."""
+        return self.late * self.series.tr
 
     def has(self, index: int) -> bool:
         return index < len(self._offsets) and self._offsets[index] >= 0
@@ -92,8 +106,10 @@ class Scan:
         """One of its task's events, on the clock of the volumes."""
         assert self.task is not None
         row = self.task.rows[number]
-        late = self.notes.get("task_began_at_volume", 0) * self.series.tr
-        return row | {"onset": row["onset"] + late} if late else row
+        if not self.late:
+            return row
+        timed = [column for column in ONSET_COLUMNS if isinstance(row.get(column), int | float)]
+        return row | {column: row[column] + self.task_delay for column in timed}
 
     def path(self, suffix: str) -> Path:
         assert self.name is not None
@@ -109,12 +125,18 @@ class Scan:
                 f"Volume {message.index} has shape {message.voxels.shape}, but its run has "
                 f"{self.first.voxels.shape}. Send another series as another stream."
             )
-        elif self.has(message.index):
+        elif self.has(message.index) and not self._refills(message):
             return False
         elif message.index > self.highest + _LONGEST_GAP:
             raise WireError(f"Volume {message.index} would leave a gap of over {_LONGEST_GAP}.")
         self._apply(message, self.journal.append(frames, when), when)
         return True
+
+    def _refills(self, volume: Volume) -> bool:
+        if np.count_nonzero(volume.voxels) <= self._filled[volume.index]:
+            return False
+        stored = self.voxels(volume.index)
+        return stored is not None and fills_in(volume.voxels, stored)
 
     def _apply(self, message: Volume | RunEnd, offset: int, when: float) -> None:
         self.heard_at = when
@@ -125,11 +147,18 @@ class Scan:
             self.first, self.first_at = message, when - message.age
         if self.end is not None and message.index >= self.length and self.end.volumes is not None:
             self.end = None  # the export had only stalled
-        self._offsets.extend([-1] * (message.index - self.highest))
-        self._offsets[message.index] = offset
+        if self.has(index := message.index):
+            self.refilled.append(index)
+        else:
+            self.last_at = max(self.last_at, when - message.age)
+        gap = [-1] * (index - self.highest)
+        self._offsets.extend(gap)
+        self._filled.extend(gap)
+        filled = int(np.count_nonzero(message.voxels))
+        self._content += filled - self._filled[index]
+        self._offsets[index], self._filled[index] = offset, filled
         self._dtypes.add(message.voxels.dtype)
-        self._newest, self.last_at = message, max(self.last_at, when - message.age)
-        self.count += 1
+        self._newest = message
 
     def rename(self, name: RunName) -> None:
         """Record it under another name. The journal still holds all that the old files did."""
@@ -137,7 +166,8 @@ class Scan:
         self.notes.update(name=asdict(name), files=[], images=None, written=None)
         for path in old:
             self.notes.sync()
-            path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                patiently(path.unlink)
 
     def own(self, path: Path) -> Path | None:
         """The path, if this scan may write there: it is free, or holds this scan's own file."""
@@ -159,7 +189,7 @@ class Scan:
         """Write the run as received, with zeros for a gap, and a file for each echo."""
         assert self.first is not None and self.name is not None
         shape, dtype = self.first.voxels.shape[:3], np.result_type(*self._dtypes)
-        content = [self.count, self.length]
+        content = [self._content, self.length]
 
         def echo_of(index: int, echo: int) -> np.ndarray:
             voxels = self.voxels(index)
@@ -188,6 +218,7 @@ class Scan:
                 iter((series.echo_times or ())[echo:]), series.sidecar.get("EchoTime")
             ),
             "MissingVolumes": self.missing,
+            "TaskStartedAt": self.task_delay or None,
             "Completed": all(end is not None and not end.aborted for end in ends),
             "Simulated": series.simulated or None,
             "VoxloopFormatVersion": FORMAT_VERSION,
@@ -201,13 +232,14 @@ class Scan:
             sealed={
                 "series": self.series.model_dump(mode="json"),
                 "end": self.end and self.end.model_dump(mode="json"),
-                "length": self.length,
-                "missing": self.missing,
+                "filled": self._filled,
+                "first": self.first.index,
                 "times": [self.first_at, self.last_at],
             }
         )
         self.journal.close()
-        self.journal.path.unlink()
+        with suppress(PermissionError):  # Windows, while another program reads it
+            self.journal.path.unlink()
 
     def _unseal(self) -> None:
         assert self.name is not None
@@ -215,11 +247,12 @@ class Scan:
         paths = [self.root / file for file in self.notes["files"] if file.endswith("_bold.nii.gz")]
         echoes = [np.asarray(open_image(path).dataobj) for path in paths]
         series = Series(**sealed["series"])
-        for index in sorted(set(range(sealed["length"])) - set(sealed["missing"])):
+        present = [index for index, filled in enumerate(sealed["filled"]) if filled >= 0]
+        for index in dict.fromkeys([sealed["first"], *present]):
             voxels = np.stack([echo[..., index] for echo in echoes], axis=-1)
             voxels = voxels if len(echoes) > 1 else voxels[..., 0]
             volume = Volume(stream=self.stream, index=index, series=series, voxels=voxels)
-            self.add(volume, encode(volume), sealed["times"][self.count > 0])
+            self.add(volume, encode(volume), sealed["times"][self.first is not None])
         if sealed["end"]:
             end = RunEnd(**sealed["end"])
             self.add(end, encode(end), sealed["times"][1])

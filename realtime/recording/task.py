@@ -41,7 +41,7 @@ class TaskLog:
             case Trigger():
                 known = message.index in self.triggers
             case TaskEnd():
-                known = self.end is not None
+                known = self.end is not None and message.missed in (0, self.end.missed)
         if not known:
             self.journal.append(frames, when)
             self._apply(message, when)
@@ -57,7 +57,7 @@ class TaskLog:
                 self.triggers[message.index] = message.onset
                 self.last_trigger = max(self.last_trigger, message.index)
             case TaskEnd():
-                self.end, self.ended_at = message, when
+                self.end, self.ended_at = message, min(self.ended_at, when)
 
     @property
     def sidecar(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from realtime.sources.slabs import Slab
+from realtime.sources.slabs import Incomplete, Slab
 
 WAIT = 2.0  # seconds
 LONGEST_WAIT = 9.0
@@ -21,21 +21,25 @@ class Blanks:
         self._filled: OrderedDict[tuple, np.ndarray] = OrderedDict()
 
     def admit(self, slabs: list[Slab], unchanged: float) -> bool:
-        """Whether a file that has been the same for so many seconds can be taken as finished."""
-        seen = {}
+        """Whether a file that has been the same for so many seconds is taken with some doubt.
+
+        Raises `Incomplete` if it is not to be taken yet.
+        """
+        seen, doubtful = {}, False
         for slab in slabs:
             filled = (slab.voxels != 0).sum(axis=0, dtype=np.uint16)  # (row, slice)
             place = np.rint(slab.positions[0]).tobytes()
             key = (slab.scan.key, slab.echo_time, slab.voxels.shape, place)
-            if unchanged < _wait(slab, filled, self._filled.get(key)):
-                return False
+            if unchanged < (wait := _wait(slab, filled, self._filled.get(key))):
+                raise Incomplete
+            doubtful |= wait > 0
             seen[key] = filled
         for key, filled in seen.items():
             self._filled[key] = filled
             self._filled.move_to_end(key)
         while len(self._filled) > _REMEMBERED:
             self._filled.popitem(last=False)
-        return True
+        return doubtful
 
 
 def _wait(slab: Slab, filled: np.ndarray, before: np.ndarray | None) -> float:

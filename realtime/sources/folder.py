@@ -1,11 +1,13 @@
 """A scanner's export folder as a source of volumes."""
 
+import heapq
 import logging
 import math
 import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,8 @@ _RESUME = 3600.0  # seconds after a stop within which a restart sends what came 
 _JOIN = 120.0  # seconds after the start within which a run may turn out to be under way
 _JOIN_MISSES = 300  # files of other series in a row that end the search for its beginning
 _GIVE_UP = 10.0  # seconds without a change, after which a file is reported and tried less often
+_FORGET = 600.0  # seconds without a change, after which it is no longer tried
+_SECOND_LOOKS = (1, 2, 4, 8, 15, 30, 60, 180)  # seconds between readings of a doubtful file
 
 _State = tuple[Signature | None, ...]  # of a file, and of its partner if it has one
 
@@ -97,6 +101,7 @@ class FolderSource:
         self._blanks = Blanks()
         self._unread: dict[str, _Unread] = {}  # queued, or to be tried again
         self._queue: deque[str] = deque()
+        self._doubts: list[tuple[float, str, int]] = []  # a heap: when, which, looks so far
         self._pairs: dict[str, _State] = {}  # PAR/REC, as last read
         self._was_reachable = True
         alive, self._skew = self._ledger.last_beat()
@@ -127,6 +132,8 @@ class FolderSource:
             self._queue or any(now - file.changed < WAIT + 1 for file in self._unread.values())
         ):
             messages += self.poll(_IDLE_POLL)
+        for _, path, _ in self._doubts:
+            self._look_again(path)
         self._runs.release(time.monotonic())
         return messages + self._runs.take()
 
@@ -190,10 +197,25 @@ class FolderSource:
         if not self._was_reachable:
             self._runs.postpone(now)
         elif not self._queue:
+            if self._doubts and self._doubts[0][0] <= now:
+                _, path, looks = heapq.heappop(self._doubts)
+                self._look_again(path)
+                self._doubt(path, looks + 1)
             self._runs.tick(now)
             self._ledger.beat(self._skew)
         if self._old and now - self._started > _JOIN:
             self._old = []
+
+    def _doubt(self, path: str, looks: int) -> None:
+        if looks < len(_SECOND_LOOKS):
+            heapq.heappush(self._doubts, (time.monotonic() + _SECOND_LOOKS[looks], path, looks))
+
+    def _look_again(self, path: str) -> None:
+        """A share may not show that a file has been filled in since it was taken."""
+        now = time.monotonic()
+        with suppress(Incomplete, Unwanted, Refused):
+            for slab in read_file(Path(path), self._settings):
+                self._runs.refill(slab, Arrival(written=0, complete=now), now)
 
     def _try(self, path: str) -> None:
         file, state, now = self._unread[path], _state(path), time.monotonic()
@@ -207,8 +229,9 @@ class FolderSource:
             if unchanged < _GIVE_UP and _half_overwritten(state, self._pairs.get(path, ())):
                 raise Incomplete
             slabs = read_file(Path(path), self._settings)
-            if _state(path) != state or not self._blanks.admit(slabs, unchanged):
+            if _state(path) != state:
                 raise Incomplete
+            doubtful = self._blanks.admit(slabs, unchanged)
         except Incomplete:
             # A share may not show that a file has changed, so it is read again in any case.
             cost = time.monotonic() - now
@@ -216,7 +239,7 @@ class FolderSource:
             file.retry = now + max(min(unchanged / 4, 5), 5 * cost, 0.02)
             if unchanged > _GIVE_UP and state[0] is not None:
                 _report_broken(self._notices, state[0])
-            if unchanged > 6 * _GIVE_UP and self._watcher.reachable:
+            if unchanged > _FORGET and self._watcher.reachable:
                 del self._unread[path]  # the watcher reports it if it ever changes
             return
         except (Unwanted, Refused) as reason:
@@ -232,7 +255,9 @@ class FolderSource:
             self._pairs[path] = state
         joins = bool(self._old) and not self._runs.knows(slabs[0].scan)
         file_id = self._ledger.file_id(path, state[0])
-        arrival = Arrival(state[0][1] / 1e9, file.complete, file_id, len(slabs))
+        arrival = Arrival(state[0][1] / 1e9, file.complete, file_id, len(slabs), doubtful)
+        if doubtful:
+            self._doubt(path, looks=0)
         for slab in slabs:
             self._runs.add(slab, arrival, time.monotonic())
         if joins:
@@ -284,8 +309,7 @@ def _read_all(files: dict[str, Signature], settings: ExportSettings) -> Iterator
     for path in sorted(files):
         try:
             slabs = read_file(Path(path), settings)
-            if not blanks.admit(slabs, unchanged=LONGEST_WAIT):
-                raise Incomplete
+            blanks.admit(slabs, unchanged=LONGEST_WAIT)
         except Incomplete:
             _report_broken(notices, files[path])
         except (Unwanted, Refused) as reason:

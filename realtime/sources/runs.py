@@ -2,8 +2,9 @@
 
 import logging
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 from isal.isal_zlib import crc32
 from pydantic import ValidationError
 
@@ -12,13 +13,14 @@ from realtime.sources.ledger import Ledger, RunRecord
 from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Refused, Scan, Slab
 from realtime.sources.stacking import Arrival, Stack, Stacked, slice_times
-from voxcore.wire import Anatomy, RunEnd, Series, Volume
+from voxcore.wire import Anatomy, RunEnd, Series, Volume, fills_in
 
 SILENCE = 10.0  # seconds without a file, and at least 4 TRs, end a run
 _OPENING = 2.0  # seconds, and at least 1.5 TRs, to wait for a run's first volume
 _PAUSE = 60.0  # seconds between files that mean a new run, where nothing else tells
 _MEMORY = 600.0  # seconds for which part of a volume waits for the rest
 _FEWEST_T1_SLICES = 16
+_KEPT = 32  # the latest volumes, kept beside any doubtful ones in case a file is filled in
 
 
 @dataclass
@@ -32,11 +34,13 @@ class _Run:
     fullest: int = 0  # the most slices seen in a volume
     changed: float = 0.0  # when that, or the lowest waiting number, last changed
     stacks: dict[int, Stack] = field(default_factory=dict)
+    kept: dict[int, Stack] = field(default_factory=dict)  # whole, and passed on
     waiting: dict[int, Stacked] = field(default_factory=dict)  # until the run is opened
     sent: dict[int, int] = field(default_factory=dict)  # checksums by volume number
     posted: set[int] = field(default_factory=set)  # those of them sent since the last restart
     last: int = 0  # the highest number sent
     written: float = 0.0
+    anatomy: Anatomy | None = None
 
     @property
     def tr(self) -> float:
@@ -81,9 +85,13 @@ class Runs:
         return key in self._runs or (not scan.key_is_reused and self._ledger.run(key) is not None)
 
     def add(self, slab: Slab, arrival: Arrival, now: float) -> None:
+        if self.refill(slab, arrival, now):
+            return
         scan = slab.scan
         key = self._ledger.pseudonym(scan.key)
-        run = self._runs.get(key) or self._recall(key, now)
+        run = self._runs.get(key)
+        if run is None or (run.anatomy and now - run.heard > SILENCE):  # another T1 of that name
+            run = self._recall(key, now)
         run.scan, run.heard = scan, now
         stack = run.stacks.setdefault(slab.number, Stack())
         stack.add(slab, arrival)
@@ -91,6 +99,37 @@ class Runs:
             run.fullest, run.changed = stack.extent[0], now
         if not scan.anatomical:  # a T1 is in no hurry, and its count of slices is less sure
             self._complete(run, slab.number, now)
+
+    def refill(self, slab: Slab, arrival: Arrival, now: float) -> bool:
+        """Whether this slab has come before. If it was unfinished then, that is put right."""
+        run, number = self._runs.get(self._ledger.pseudonym(slab.scan.key)), slab.number
+        if run is None or (stack := run.stacks.get(number) or run.kept.get(number)) is None:
+            return False
+        if (earlier := stack.earlier(slab)) is None:
+            return False
+        if np.array_equal(slab.voxels, earlier.voxels):
+            arrival.owed -= 1
+            return True
+        if not fills_in(slab.voxels, earlier.voxels):
+            return False
+        stack.add(slab, arrival)
+        if number in run.stacks:
+            return True
+        volume = stack.stacked(slab.scan, *self._extent(run, slab.scan))
+        if number in run.waiting:
+            run.waiting[number] = volume
+            return True
+        volume = replace(volume, arrivals=[arrival])
+        text = f"{slab.scan.title}: a file was read before it was full, and is sent again."
+        self._notices.say(logging.WARNING, text, f"{run.key} {number}")
+        if run.anatomy is not None:
+            self._post(run.anatomy.model_copy(update={"voxels": volume.voxels}), volume)
+        elif (record := run.record) and number in run.sent:
+            run.sent[number] = _checksum(volume)
+            self._ledger.add_volume(record.stream, number, run.sent[number], run.written)
+            if message := self._message(run, record, number, volume, now):
+                self._post(message, volume)
+        return True
 
     def tick(self, now: float) -> None:
         """Act on time having passed. Call it only when no file is waiting to be read."""
@@ -102,7 +141,7 @@ class Runs:
                 self._complete_anatomy(run, now)
             if now - run.heard > max(SILENCE, 4 * min(run.tr, 30)):
                 self._end(run, now)
-                if not run.stacks or now - run.heard > _MEMORY:
+                if not (run.stacks or run.kept) or now - run.heard > _MEMORY:
                     del self._runs[run.key]
 
     def postpone(self, now: float) -> None:
@@ -135,25 +174,35 @@ class Runs:
                 run.last, run.written = max(run.last, number), max(run.written, written)
         return run
 
+    @staticmethod
+    def _extent(run: _Run, scan: Scan) -> tuple[int, int]:
+        """The slices and echoes of a whole volume; 0 slices while that is unknown."""
+        return (not scan.key_is_reused and run.extent) or (scan.slices or 0, scan.echoes)
+
     def _complete(self, run: _Run, number: int, now: float) -> None:
         """Pass a volume on, if it is whole."""
         scan = run.scan
         assert scan is not None
-        slices, echoes = (not scan.key_is_reused and run.extent) or (scan.slices, scan.echoes)
-        if slices is None or not run.stacks[number].is_whole(slices, echoes):
+        slices, echoes = self._extent(run, scan)
+        if not slices or not run.stacks[number].is_whole(slices, echoes):
             return
         try:
             volume = run.stacks[number].stacked(scan, slices, echoes)
         except Refused as refusal:
             self._notices.say(logging.ERROR, str(refusal), run.key)
             return
-        del run.stacks[number]
-        if scan.anatomical:
-            self._send_anatomy(run, scan, volume)
-            return
+        stack = run.stacks.pop(number)
         if scan.key_is_reused and self._begins_anew(run, number, volume):
             self._end(run, now)
             run.record, run.sent, run.posted, run.last, run.written = None, {}, set(), 0, 0.0
+            run.kept = {}
+        if number not in run.posted and run.anatomy is None:
+            run.kept[number] = stack
+        for old in [each for each, kept in run.kept.items() if not kept.doubtful][:-_KEPT]:
+            del run.kept[old]
+        if scan.anatomical:
+            self._send_anatomy(run, scan, volume)
+            return
         if run.record is not None:
             self._send(run, run.record, number, volume, now)
             return
@@ -235,17 +284,19 @@ class Runs:
         for number in sorted(waiting):
             self._send(run, run.record, number, waiting[number], now)
 
-    def _send(self, run: _Run, record: RunRecord, number: int, volume: Stacked, now: float) -> None:
+    def _message(
+        self, run: _Run, record: RunRecord, number: int, volume: Stacked, now: float
+    ) -> Volume | None:
         index = number - record.first_number
         if index < 0 or volume.voxels.shape != record.shape:
             fault = "has another size than the first"
             if index < 0:
                 fault = "came too late to be counted as the first. For NIfTI, give --first-number"
             self._notices.say(logging.ERROR, f"{record.title}: a volume {fault}.", run.key)
-            return
+            return None
         age = max(now - max(arrival.complete for arrival in volume.arrivals), 0)
         try:
-            message = Volume(
+            return Volume(
                 stream=record.stream,
                 index=index,
                 series=record.series,
@@ -254,6 +305,10 @@ class Runs:
             )
         except ValidationError as error:
             self._refuse(run, record.title, error)
+            return None
+
+    def _send(self, run: _Run, record: RunRecord, number: int, volume: Stacked, now: float) -> None:
+        if (message := self._message(run, record, number, volume, now)) is None:
             return
         checksum = _checksum(volume)
         if run.sent.setdefault(number, checksum) != checksum:
@@ -285,7 +340,7 @@ class Runs:
         except ValidationError as error:
             self._refuse(run, scan.title, error)
             return
-        run.sent[1] = 0
+        run.sent[1], run.anatomy = 0, message
         log.info("%s is a T1: %s voxels.", scan.title, "×".join(map(str, volume.voxels.shape)))
         self._post(message, volume)
 

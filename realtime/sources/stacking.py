@@ -17,6 +17,7 @@ class Arrival:
     complete: float  # by our monotonic clock
     file_id: int | None = None
     owed: int = 0  # its slabs that the service has yet to acknowledge
+    doubtful: bool = False  # it has blank rows, and may yet be filled in
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,21 @@ class Stack:
 
     def add(self, slab: Slab, arrival: Arrival) -> None:
         """A slab that comes again replaces itself."""
-        echo = (slab.echo_time, slab.echo)
+        echo, place = _address(slab)
         slabs = self.echoes.setdefault(echo, {})
-        place = tuple(np.rint(slab.positions[0] * 20).tolist())
         replaced = len(slabs[place].positions) if place in slabs else 0
         self.counts[echo] = self.counts.get(echo, 0) + len(slab.positions) - replaced
         slabs[place] = slab
         self.arrivals.append(arrival)
+
+    def earlier(self, slab: Slab) -> Slab | None:
+        """The slab that this one would replace."""
+        echo, place = _address(slab)
+        return self.echoes.get(echo, {}).get(place)
+
+    @property
+    def doubtful(self) -> bool:
+        return any(arrival.doubtful for arrival in self.arrivals)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -62,7 +71,11 @@ class Stack:
             raise Refused(f"{scan.title}: the echoes of a volume differ in size.")
         if len(parts) > 1:
             voxels = np.stack([part[0].T for part in parts]).T
-        return Stacked(voxels, affine, [time for time, _ in chosen], clocks, self.arrivals)
+        return Stacked(voxels, affine, [time for time, _ in chosen], clocks, self.arrivals[:])
+
+
+def _address(slab: Slab) -> tuple[tuple[float, int], tuple[int, ...]]:
+    return (slab.echo_time, slab.echo), tuple(np.rint(slab.positions[0] * 20).tolist())
 
 
 def _stack_slices(scan: Scan, slabs: list[Slab]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

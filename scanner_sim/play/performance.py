@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxcore.bids.events import read_events
 from voxcore.bids.images import open_image, read_voxels
 from voxcore.bids.layout import read_json
 from voxcore.bids.names import RunName
@@ -83,7 +82,7 @@ def recorded(path: Path) -> Performance:
         volumes = (np.stack(volume, axis=-1) for volume in echoes)
     rows, about, notes = [], {}, run.notes
     if run.events_path:
-        table = read_events(run.events_path)
+        table = run.events()
         timed = table[table["onset"].notna()]
         rows = timed.astype(object).where(timed.notna(), None).to_dict("records")
         about = read_json(run.events_path.with_suffix(".json"))

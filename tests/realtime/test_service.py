@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import zmq
 
+from realtime import monitor
 from realtime.recording import Recorder
 from tests import heads
 from tests.realtime.rig import (
@@ -187,3 +189,72 @@ def test_rubbish_and_a_subscriber_that_never_reads_change_nothing(clean, model, 
 def test_two_services_cannot_share_a_folder(tmp_path):
     with Recorder(tmp_path), pytest.raises(UserError, match="Another voxloop"):
         Recorder(tmp_path)
+
+
+def test_onsets_corrected_after_the_run_are_decoded_again(clean, model, tmp_path):
+    data, rows, out = clean
+    task, volumes, ends = messages(data, [row | {"onset": row["onset"] - heads.TR} for row in rows])
+    with serving(tmp_path, model) as service:
+        send(service.sender, task, volumes, ends, [ends[0].model_copy(update={"missed": 1})])
+    assert "trigger_count" in alarms(service)
+    for kind in ("events", "decoded"):
+        pd.testing.assert_frame_equal(table(tmp_path, kind), table(out, kind))
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+def test_a_half_filled_volume_is_replaced_and_no_other_is(clean, model, tmp_path, sealed):
+    data, rows, out = clean
+    task, volumes, ends = messages(data, rows)
+    half = data[..., 0] * (np.arange(data.shape[2]) < data.shape[2] // 2).astype(data.dtype)
+    unfinished, other = (volumes[0].model_copy(update={"voxels": v}) for v in (half, half + 1))
+    with serving(tmp_path, model) as service:
+        send(service.sender, task, [unfinished], volumes[1:30], [other])
+        send(service.sender, volumes[:1] * (not sealed), volumes[30:], ends)
+    if sealed:
+        with serving(tmp_path, model) as service:
+            send(service.sender, volumes[:1], [unfinished])
+    assert "refilled" in alarms(service)
+    np.testing.assert_array_equal(recorded(tmp_path), data)
+    pd.testing.assert_frame_equal(table(tmp_path, "decoded"), table(out, "decoded"))
+
+
+def test_a_half_filled_t1_is_replaced_where_it_has_moved_to(tmp_path):
+    whole = np.ones((4, 4, 4), np.int16)
+    half, full = (
+        Anatomy(stream="t1", affine=np.eye(4), voxels=voxels, person="p")
+        for voxels in (np.tril(whole), whole)
+    )
+    with serving(tmp_path) as service:
+        send(service.sender, [half], *messages(*heads.run(9, volumes=4), person="p"), [full, half])
+    (path,) = tmp_path.rglob("*T1w*")
+    np.testing.assert_array_equal(nib.load(path).dataobj, whole)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_table_that_windows_holds_open_is_written_later(
+    clean, model, tmp_path, monkeypatch, restart
+):
+    data, rows, out = clean
+    held, replace_file = [NAME.path(tmp_path, "volumes.tsv")], os.replace
+
+    def as_windows(source, target):
+        if target in held:
+            raise PermissionError(13, "Access is denied")
+        replace_file(source, target)
+
+    monkeypatch.setattr(monitor, "_RETRY", 0.5)
+    task, volumes, ends = messages(data, rows)
+    with serving(tmp_path, model) as service:
+        send(service.sender, task, volumes)
+        monkeypatch.setattr(os, "replace", as_windows)
+        send(service.sender, ends, *messages(data[..., :9], rows, replace(NAME, run=10)))
+        assert [end["name"][-6:] for end in of_kind(service, "run_end")] == ["run-10"]
+        assert any("Excel" in alarm["text"] for alarm in of_kind(service, "alarm"))
+        if not restart:
+            held.clear()
+            wait_until(lambda: len(of_kind(service, "run_end")) == 2)
+    held.clear()
+    with serving(tmp_path, model):
+        pass
+    pd.testing.assert_frame_equal(table(tmp_path, "decoded"), table(out, "decoded"))
+    assert NAME.path(tmp_path, "volumes.json").exists()

@@ -24,6 +24,7 @@ from tests.sources.exports import (
     write_nifti,
     write_t1,
 )
+from voxcore.wire import fills_in
 
 
 def indices(messages):
@@ -85,6 +86,34 @@ def test_first_file_of_a_run_that_is_half_filled(data, export, watch):
     assert watching.run(8) == []
     copy([path], export)
     assert indices(watching.run()) == [0]
+
+
+@pytest.mark.parametrize(("stall", "hidden"), [(11, False), (100, True)])
+@pytest.mark.parametrize("name", ["b17_ax_int35", "dv24_realtime_export", "nifti", "t1"])
+def test_first_file_that_stalls_for_long_is_sent_again(
+    data, export, watch, tmp_path, caplog, name, stall, hidden
+):
+    if name == "nifti":
+        for index in range(2):
+            write_nifti(tmp_path / "whole" / f"vol{index}.nii", index, shape=(40, 40, 5))
+    elif name == "t1":
+        write_t1(data, tmp_path / "whole")
+    else:
+        copy(files(data, name)[:18], tmp_path / "whole")
+    watching, paths = watch(), sorted((tmp_path / "whole").iterdir())
+    target = copy(paths, export) / paths[0].name
+    target.write_bytes(paths[0].read_bytes()[:-5001] + bytes(5001))
+    status = target.stat()
+    watching.run(stall + 3)
+    copy(paths[:1], export)
+    if hidden:
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+    images = [message for message in watching.run(70) if message.kind != "run_end"]
+    whole = [message for message in converted(tmp_path / "whole") if message.kind != "run_end"]
+    assert len(images) == len(whole) + 1 and len({image.stream for image in images}) == 1
+    np.testing.assert_array_equal(images[-1].voxels, whole[0].voxels)
+    assert fills_in(images[-1].voxels, images[0].voxels)
+    assert caplog.text.count("read before it was full") == 1
 
 
 def test_zeroed_background_delays_only_the_first_volume(data, export, watch, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -186,7 +187,10 @@ def test_a_scanner_restarted_mid_run_is_an_alarm(scan):
 
 def test_a_missed_first_pulse_is_found_by_the_count_and_can_be_mended(scan):
     menu = [(91, "tab"), (92, "tab"), (93, "return"), (94, "1"), (START + 60, "backspace")]
-    world = scan(pulses(26, without=(0,)) + menu, prompt=True)
+    sent = []
+    listener = SimpleNamespace(send=sent.append, pending=0, address="service")
+    world = scan(pulses(26, without=(0,)) + menu, prompt=True, senders=[listener])
+    assert [message.missed for message in sent if message.kind == "task_end"] == [0, 1]
     assert "first pulse was probably missed" in world.timing_faults[0]
     assert world.sidecar["OnsetsShiftedBy"] == 2
     assert onset_error(world, zero=START) < 1e-4

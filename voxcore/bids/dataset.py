@@ -10,7 +10,7 @@ import nibabel as nib
 import numpy as np
 
 from voxcore.bids.images import open_image
-from voxcore.bids.layout import Entities, File, Layout
+from voxcore.bids.layout import Entities, File, Layout, read_json
 from voxcore.bids.names import RunName
 from voxcore.bids.run import Run
 from voxcore.errors import UserError, suggest
@@ -216,6 +216,8 @@ def _run(
     ]
     tr = _repetition_time(file.path, image, sidecar, notes)
     _check_slice_timing(file.path, sidecar, tr)
+    events_path = _own(events, entities)
+    delay = _events_delay(events_path, sidecar, notes)
     return Run(
         name=name,
         path=file.path,
@@ -225,13 +227,27 @@ def _run(
         sidecar=sidecar,
         space=_space(file),
         simulated=bool(sidecar.get("Simulated") or layout.description.get("Simulated")),
-        events_path=_own(events, entities),
+        events_path=events_path,
         confounds_path=_own(confounds, entities),
         mask_path=_own(masks, entities),
         t1=_anatomy(layouts, entities),
         echoes=tuple(echoes) if len(files) > 1 else (),
+        events_delay=delay,
         notes=tuple(notes),
     )
+
+
+def _events_delay(path: Path | None, sidecar: dict[str, Any], notes: list[str]) -> float:
+    """The service may find that a task began late, but never changes the console's own file."""
+    delay = sidecar.get("TaskStartedAt")
+    if path is None or not delay or "OnsetsShiftedBy" in read_json(path.with_suffix(".json")):
+        return 0.0
+    if not isinstance(delay, int | float):
+        raise UserError(f"{path}: its run's TaskStartedAt is {delay!r}, not a number of seconds.")
+    notes.append(
+        f"{path.name}: the task began {delay:g} s after the scan; that is added to onsets."
+    )
+    return float(delay)
 
 
 def _anatomy(layouts: list[Layout], entities: Entities) -> Path | None:

@@ -7,6 +7,7 @@ from typing import Self
 
 from voxcore.errors import UserError
 
+ONSET_COLUMNS = ("onset", "planned_onset")  # of an events table: all that count from time zero
 _LABEL = re.compile(r"[A-Za-z0-9+]{1,40}")
 _TAKE = re.compile(r"(.*?)take([2-9]|[1-9][0-9]{1,3})")
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from voxcore.bids.events import read_events
 from voxcore.bids.images import read_voxels
-from voxcore.bids.names import RunName
+from voxcore.bids.names import ONSET_COLUMNS, RunName
 from voxcore.errors import UserError
 
 
@@ -31,6 +31,7 @@ class Run:
     mask_path: Path | None = None
     t1: Path | None = None
     echoes: tuple[tuple[Path, float], ...] = ()  # multi-echo: each file and its echo time, s
+    events_delay: float = 0.0  # s to add to the events file, whose task began after the scanner
     notes: tuple[str, ...] = ()  # what a report should say, such as takes that were passed over
 
     @property
@@ -129,13 +130,16 @@ class Run:
         return values
 
     def events(self, required: Sequence[str] = ()) -> pd.DataFrame:
-        """The run's events; see `read_events`."""
+        """The run's events, on the clock of its volumes; see `read_events`."""
         if self.events_path is None:
             raise UserError(
                 f"{self.path.name} has no events file. Put {self.name.stem}_events.tsv in "
                 f"{self.path.parent}, or keep derivatives in the raw data's derivatives folder."
             )
-        return read_events(self.events_path, required)
+        table = read_events(self.events_path, required)
+        for column in table.select_dtypes(float).columns.intersection(ONSET_COLUMNS):
+            table[column] += self.events_delay
+        return table
 
     def confounds(self) -> pd.DataFrame | None:
         """fMRIPrep-style confounds, one row a volume, with n/a as 0; None if there are none."""

@@ -105,7 +105,8 @@ class Trainer:
     def _lesson(
         self, run: Run, space: Space, rows: list[Row], background: frozenset[str]
     ) -> Lesson:
-        key = (space, background, *((file, file.stat().st_mtime_ns) for file in run.files[:2]))
+        stamps = [(file, file.stat().st_mtime_ns) for file in run.files[:2]]
+        key = (space, background, run.events_delay, *stamps)
         if key in self._lessons:
             return self._lessons[key]
         pipeline = Pipeline(space, run.affine, _timing(run))

@@ -14,6 +14,7 @@ from voxcore.wire.messages import (
     WireError,
     decode,
     encode,
+    fills_in,
 )
 
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "WireError",
     "decode",
     "encode",
+    "fills_in",
     "ping",
 ]

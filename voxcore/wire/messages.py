@@ -160,9 +160,12 @@ class Event(_Frozen):
 
 
 class TaskEnd(_Frozen):
+    """It may be sent again, to say that `missed` volumes began before the task's time zero."""
+
     kind: Literal["task_end"] = "task_end"
     stream: Identifier
     aborted: bool = False
+    missed: Count = 0
 
 
 Message = Volume | Anatomy | RunEnd | TaskStart | Trigger | Event | TaskEnd
@@ -179,6 +182,14 @@ def encode(message: Message, sequence: int = 0, waited: float = 0.0) -> list[byt
     voxels = message.voxels.astype(message.voxels.dtype.newbyteorder("<"), copy=False)
     header |= {"shape": voxels.shape, "dtype": voxels.dtype.name}
     return [json.dumps(header).encode(), voxels.tobytes(order="F")]
+
+
+def fills_in(new: np.ndarray, old: np.ndarray) -> bool:
+    """Whether `old` is `new` with parts still 0, as when its file was read before it was full."""
+    if new.shape != old.shape or np.count_nonzero(new) <= np.count_nonzero(old):
+        return False
+    # The writing may have stopped inside one voxel.
+    return np.count_nonzero((old != 0) & (old != new) & (old == old)) <= 1
 
 
 def _refuse_constant(name: str) -> None:
