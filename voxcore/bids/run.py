@@ -60,8 +60,7 @@ class Run:
         """The moment, in seconds on the events' clock, that the first volume stands for."""
         if "StartTime" in self.sidecar:
             return float(self.sidecar["StartTime"])
-        if self.sidecar.get("SliceTimingCorrected"):
-            return 0.0  # fMRIPrep's reference before it began to write StartTime
+        # The middle, to which fMRIPrep also shifted slices before it began to write StartTime.
         times = self.sidecar.get("SliceTiming")
         return (min(times) + max(times)) / 2 if times else self.tr / 2
 
