@@ -31,7 +31,7 @@ def decisions_by_set(
     ridge.check_inputs(X, C)
     labels, repeat = splits.labels, splits.repeat
     targets = class_targets(labels[repeat], splits.weights)
-    solver = _SetSolver(targets, splits.weights)
+    solver = SetSolver(targets, splits.weights)
     fit, trial = np.nonzero(splits.tested)
     # Scaled so that the kernel is a plain Gram matrix; a voxel's trials are contiguous.
     voxels = np.ascontiguousarray(((X - X.mean(axis=0, dtype=float)) * C**0.5).T, np.float32)
@@ -47,7 +47,7 @@ def decisions_by_set(
         yield decision[..., 0] if k == 1 else decision
 
 
-class _SetSolver:
+class SetSolver:
     """Fits the same folds to one set of voxels after another."""
 
     def __init__(self, targets: np.ndarray, weights: np.ndarray) -> None:
