@@ -159,3 +159,18 @@ def test_a_preset_leaves_out_its_regions():
         for name in ("Calcarine", "Precentral", "Frontal_Mid")
     }
     assert inside["Calcarine"] == inside["Precentral"] == 0 < inside["Frontal_Mid"]
+
+
+def test_many_runs_share_folds_and_every_trial_is_tested(monkeypatch):
+    monkeypatch.setattr("voxcore.live.classifier._TRIALS_OVER_FOLDS", 360)
+    lesson, fit, left_out = noise_lesson(0, 1.5), Lesson.fit, []
+    lesson.groups[:] = np.arange(120) // 10
+
+    def noting(self, chosen, *settings):
+        left_out.append(sorted(set(self.groups) - set(self.groups[chosen])))
+        return fit(self, chosen, *settings)
+
+    monkeypatch.setattr(Lesson, "fit", noting)
+    score = validate(lesson, 2).summary()
+    assert left_out == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert score["trials"] == 120 and score["accuracy"] > 0.9

@@ -49,7 +49,7 @@ def test_the_example_paradigm_is_simulated_trained_on_and_decoded(tmp_path, monk
     for words in commands(ROOT / "docs/architecture.md", "tested"):
         with pytest.raises(SystemExit, match=r"^0$"):
             main(words)
-    assert float(re.search(r"Leave-one-run-out.*?: ([\d.]+)", capsys.readouterr().out)[1]) > 0.7
+    assert float(re.search(r"held-out run.*?: ([\d.]+)", capsys.readouterr().out)[1]) > 0.7
     assert pd.read_json(tmp_path / "sums-results/results.json", typ="series")["p_value"] == 0.01
 
 

@@ -21,6 +21,7 @@ _VOXEL_COUNTS = (125, 500, 2000)  # or those that best separate the classes
 _SELECTION_ODDS = 0.1  # beforehand: where the signal is faint, selection picks mostly noise
 _PENALTIES = (30.0, 300.0)  # C, for patterns scaled to unit length
 _INNER_FOLDS = 5
+_TRIALS_OVER_FOLDS, _LEAST_FOLDS = 4000, 3
 _EVIDENCE_WEIGHT = 0.5  # held-out trials are not independent, so their verdict is tempered
 _LEAST_SPREAD = 0.15  # of the logits: a model that seems useless still ranks its trials
 
@@ -38,6 +39,11 @@ class Classifier:
 
 def can_fit(labels: np.ndarray, classes: int) -> bool:
     return bool(np.bincount(labels, minlength=classes).min() >= MIN_TRIALS)
+
+
+def affordable_folds(trials: int) -> int:
+    """Many trials lose little by a large fold, and each fit of them is dear."""
+    return max(_TRIALS_OVER_FOLDS // trials, _LEAST_FOLDS)
 
 
 def fit_classifier(
@@ -72,7 +78,7 @@ def fit_classifier(
 class _Fit:
     emphasis: np.ndarray  # (features,) factors on the patterns; 0 leaves a voxel out
     logits: np.ndarray  # (trials, classes), 0 for the mean training pattern
-    dual: np.ndarray  # (trials, classes)
+    dual: np.ndarray  # (training trials, classes)
 
 
 class _Candidates:
@@ -94,18 +100,19 @@ class _Candidates:
 
     def fit(self, training: np.ndarray) -> list[_Fit]:
         member = (self.labels == np.arange(self.labels.max() + 1)[:, None]) & training
-        balance = np.zeros(len(training))
-        balance[training] = _balance(self.labels[training])
+        labels = self.labels[training]
         rank = np.argsort(np.argsort(-self._separation(member), kind="stable"))
         selected = [(rank < n, gram_matrix(self.centred[:, rank < n])) for n in self._counts]
         fits = []
         for emphasis, gram in self._shared + selected:
             size = max(np.diag(gram)[training].mean(), 1e-30)
+            rows = gram[training]
+            own = rows[:, training]
             for penalty in _PENALTIES:
-                found = fit_ridge(gram, self.labels, balance, penalty / size)
-                logits, dual = found.decision[0], found.dual[0]
+                dual = fit_ridge(own, labels, _balance(labels), penalty / size).dual[0]
                 if len(member) == 2:
-                    logits, dual = np.outer(logits, [-0.5, 0.5]), np.outer(dual, [-0.5, 0.5])
+                    dual = np.outer(dual, [-0.5, 0.5])
+                logits = rows.T @ dual
                 fits.append(_Fit(emphasis, logits - logits[training].mean(axis=0), dual))
         return fits
 
@@ -134,12 +141,13 @@ def _balance(labels: np.ndarray) -> np.ndarray:
 
 def _inner_folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Whole groups if each fold leaves every class to train on; else stretches of each class."""
-    folds = np.unique(groups, return_inverse=True)[1] % _INNER_FOLDS
+    count = min(_INNER_FOLDS, affordable_folds(len(labels)))
+    folds = np.unique(groups, return_inverse=True)[1] % count
     if all(len(np.unique(folds[labels == label])) > 1 for label in np.unique(labels)):
         return folds
     for label in np.unique(labels):
         size = (labels == label).sum()
-        folds[labels == label] = np.arange(size) * min(size, _INNER_FOLDS) // size
+        folds[labels == label] = np.arange(size) * min(size, count) // size
     return folds
 
 

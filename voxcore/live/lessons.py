@@ -9,7 +9,13 @@ import numpy as np
 
 from voxcore.errors import UserError
 from voxcore.learning import auc
-from voxcore.live.classifier import MIN_TRIALS, Classifier, can_fit, fit_classifier
+from voxcore.live.classifier import (
+    MIN_TRIALS,
+    Classifier,
+    affordable_folds,
+    can_fit,
+    fit_classifier,
+)
 from voxcore.live.model import Model, item_fold
 from voxcore.live.pipeline import Pipeline
 from voxcore.live.space import Grid, Space
@@ -157,12 +163,16 @@ class Validation:
 
 
 def validate(lesson: Lesson, classes: int, target_accuracy: float = TARGET_ACCURACY) -> Validation:
-    """Repeat the whole of training without each group in turn, and without its questions."""
+    """Repeat the whole of training without each group in turn, and without its questions.
+
+    Where trials are many, neighbouring groups are left out together.
+    """
     probabilities = np.full((len(lesson.labels), classes), math.nan)
     decided = np.zeros(len(lesson.labels), bool)
     folds = np.array([item_fold(item) for item in lesson.items])
-    for group in np.unique(lesson.groups):
-        tested = lesson.groups == group
+    groups = np.unique(lesson.groups)
+    for left_out in np.array_split(groups, min(len(groups), affordable_folds(len(folds)))):
+        tested = np.isin(lesson.groups, left_out)
         seen = tested & (lesson.items != "") & np.isin(lesson.items, lesson.items[~tested])
         asked_again = np.isin(lesson.items, lesson.items[seen])
         splits = [(~tested & ~asked_again, tested)]

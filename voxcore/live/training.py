@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from voxcore.bids import Run
 from voxcore.bids.events import find_column, label_names, match_labels
-from voxcore.bids.images import read_voxels
+from voxcore.bids.images import read_volume, read_voxels
 from voxcore.errors import UserError, suggest
 from voxcore.imaging.realign import FWHM
 from voxcore.live.history import SETTLING
@@ -146,15 +146,18 @@ def _require_classes(rows: dict[Run, list[Row]], preset: Preset) -> None:
 
 def _volumes(run: Run) -> Iterator[np.ndarray | None]:
     """The volumes as the scanner sent them: nothing mended with hindsight."""
-    echoes = [read_voxels(path) for path, _ in run.echoes] or [read_voxels(run.path)]
+    echoes = [read_voxels(path) for path in _echo_paths(run)]
     missing = set(run.missing_volumes)
     for k in range(run.n_volumes):
-        if k in missing:
-            yield None
-        else:
-            yield (
-                np.stack([each[..., k] for each in echoes], -1) if run.echoes else echoes[0][..., k]
-            )
+        yield None if k in missing else _stacked([each[..., k] for each in echoes])
+
+
+def _echo_paths(run: Run) -> list[Path]:
+    return [path for path, _ in run.echoes] or [run.path]
+
+
+def _stacked(echoes: list[np.ndarray]) -> np.ndarray:
+    return np.stack(echoes, -1) if len(echoes) > 1 else echoes[0]
 
 
 def _timing(run: Run) -> Timing:
@@ -167,6 +170,7 @@ def _timing(run: Run) -> Timing:
 
 def _reference(run: Run) -> np.ndarray:
     """The first volume whose contrast is surely steady, or else the last."""
-    present = [(k, volume) for k, volume in enumerate(_volumes(run)) if volume is not None]
-    steady = (volume for k, volume in present if k * run.tr >= 2 * SETTLING)
-    return combine_echoes(next(steady, present[-1][1]), _timing(run).echo_times).copy(order="F")
+    present = sorted(set(range(run.n_volumes)) - set(run.missing_volumes))
+    index = next((k for k in present if k * run.tr >= 2 * SETTLING), present[-1])
+    echoes = [read_volume(path, index) for path in _echo_paths(run)]
+    return combine_echoes(_stacked(echoes), _timing(run).echo_times).copy(order="F")

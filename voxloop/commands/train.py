@@ -129,7 +129,7 @@ def _summary(model: "Model") -> str:
         f"Trials: {counts}; {about['spoilt']} spoilt by motion.",
         f"The model is for {owner}, on {model.grid.mask.sum():,} voxels{without}.",
     ]
-    title = f"Leave-one-{about['left_out']}-out accuracy{' (simulated data)' * about['simulated']}"
+    title = f"Accuracy on a held-out {about['left_out']}{' (simulated data)' * about['simulated']}"
     if not score["trials"]:
         return "\n".join([*lines, f"{title}: unknown, as it needs two runs with every class."])
     lines.append(
