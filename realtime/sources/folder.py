@@ -138,6 +138,7 @@ class FolderSource:
         return messages + self._runs.take()
 
     def close(self) -> None:
+        self._watcher.close()
         self._ledger.close()
 
     def _sort_out(

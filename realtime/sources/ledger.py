@@ -68,7 +68,8 @@ class Ledger:
         self._secret = _secret(state)
         self._notices = Notices()
         self._beat = self._skew = 0.0
-        path = ":memory:" if source is None else state / f"{self.pseudonym(source)}-v{VERSION}.db"
+        self.place = state / f"{self.pseudonym(source or '')}-v{VERSION}"  # for other notes
+        path = ":memory:" if source is None else self.place.with_suffix(".db")
         try:
             self._database = sqlite3.connect(path, timeout=0.2, check_same_thread=False)
             self._database.executescript(_TABLES)

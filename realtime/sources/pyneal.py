@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ from realtime.sources.settings import ExportSettings
 from realtime.sources.slabs import Incomplete, Refused, Scan, Slab
 from realtime.sources.stacking import Arrival
 from voxcore.errors import UserError
-from voxcore.wire import Volume
+from voxcore.files import patiently, write_atomically
+from voxcore.wire import Volume, WireError, decode, encode
 from voxcore.wire.messages import MAX_HEADER_BYTES, MAX_VOXEL_BYTES
-from voxcore.wire.security import is_loopback, split_address
+from voxcore.wire.security import bind, is_loopback, split_address
 
 _KEY = "pyneal"
 
@@ -33,29 +35,37 @@ class PynealSource:
         self._notices = Notices()
         self._socket: zmq.Socket = zmq.Socket(zmq.Context.instance(), zmq.PAIR)
         self._socket.maxmsgsize, self._socket.linger = MAX_VOXEL_BYTES, 200
+        # PAIR admits one peer, so a sender that vanished without a word would bar the next.
+        self._socket.tcp_keepalive = 1
+        self._socket.tcp_keepalive_idle, self._socket.tcp_keepalive_intvl = 5, 1
         try:
-            self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
-        except zmq.ZMQError as error:
+            self.address = bind(self._socket, address)
+        except UserError:
             self._socket.close()
-            raise UserError(
-                f"Can't listen for Pyneal on {address}: {error.strerror}. Choose another address."
-            ) from None
-        self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            raise
         if not is_loopback(host):
             log.warning(
                 "Pyneal's link is not encrypted: anyone who reaches %s can use it.", address
             )
         self._ledger = Ledger(self.address, state)
         self._runs = Runs(self._ledger, self._settings, time.monotonic())
-        self._replies: dict[int, bytes] = {}  # by id of the message that must be stored first
+        # By id of the message that must be stored first: the reply, and our copy until then.
+        self._replies: dict[int, tuple[bytes, Path]] = {}
         # The sender never repeats itself, so one that was left waiting by a kill must be freed.
         self._may_be_waiting = bool(self._ledger.open_keys())
+        self._left_over: list[ScanMessage] = []
+        for path in sorted(self._ledger.place.glob("[0-9]*")):
+            with suppress(WireError):  # a power cut may have emptied it
+                self._left_over.append(self._recall(path))
 
     def poll(self, timeout: float) -> list[ScanMessage]:
+        if self._left_over:
+            messages, self._left_over = self._left_over, []
+            return messages
         if self._socket.poll(round(timeout * 1000)):
             self._may_be_waiting = False
             return self._receive(self._socket.recv_multipart())
-        if self._may_be_waiting and self._socket.poll(0, zmq.POLLOUT):
+        if self._may_be_waiting and not self._replies and self._socket.poll(0, zmq.POLLOUT):
             self._free_sender()
         if not self._replies:
             self._runs.tick(time.monotonic())
@@ -65,8 +75,12 @@ class PynealSource:
 
     def acknowledged(self, message: ScanMessage) -> None:
         self._runs.acknowledged(message)
-        if reply := self._replies.pop(id(message), None):
-            self._answer(reply)
+        if id(message) in self._replies:
+            reply, copy = self._replies.pop(id(message))
+            with suppress(OSError):
+                patiently(copy.unlink)
+            if reply:
+                self._answer(reply)
 
     def drain(self) -> list[ScanMessage]:
         self._runs.release(time.monotonic())
@@ -75,6 +89,21 @@ class PynealSource:
     def close(self) -> None:
         self._socket.close()
         self._ledger.close()
+
+    def _keep(self, volume: Volume) -> Path:
+        """Hold a volume on disk until the service has it, as the sender has no other copy."""
+        path = self._ledger.place / str(time.time_ns())
+        try:
+            write_atomically(path, b"\n".join(encode(volume)))
+        except OSError:
+            self._notices.say(logging.ERROR, "The feeder can't write its notes. Do not stop it.")
+        return path
+
+    def _recall(self, path: Path) -> ScanMessage:
+        volume = decode(path.read_bytes().split(b"\n", 1))
+        volume = volume.model_copy(update={"age": max(time.time() - int(path.name) / 1e9, 0)})
+        self._replies[id(volume)] = b"", path
+        return volume
 
     def _free_sender(self) -> None:
         self._may_be_waiting = False
@@ -103,7 +132,7 @@ class PynealSource:
         messages = self._runs.take()
         reply = f"received volIdx {slab.number}".encode()
         if volumes := [message for message in messages if isinstance(message, Volume)]:
-            self._replies[id(volumes[-1])] = reply
+            self._replies[id(volumes[-1])] = reply, self._keep(volumes[-1])
         else:  # a repeat, or of no use, which the log explains
             self._answer(reply)
         return messages

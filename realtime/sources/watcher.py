@@ -6,16 +6,21 @@ which also finds what a share's cached folder times hide, and files that are ove
 
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
+
+from realtime.sources.hints import Hints
 
 Signature = tuple[int, int]  # size, and time of change in ns
 
 _ACTIVE = 300.0  # seconds for which a folder that changed is looked at on every poll
 _MOST_ACTIVE = 32
+_CROWDED = 2000  # files, which take about a millisecond to list
 _COARSE_CLOCK = 2.5  # seconds in which a folder may change again and keep its time
 _SHARE = 0.1  # of the time that listing a folder, or sweeping, may take
 _SWEEP_GAP = 0.2  # seconds
@@ -30,6 +35,7 @@ class _Folder:
     changed: float = -_ACTIVE
     next_listing: float = 0.0  # unless its time changes first
     successor: str | None = None  # the name that the next file probably has
+    hinted: bool = False  # events have told of its files, so only the sweeps need list it
 
 
 def signature(path: str) -> Signature | None:
@@ -48,6 +54,7 @@ class Watcher:
         self._root = root
         self._folders: dict[str, _Folder] = {}
         self._active: dict[str, _Folder] = {}
+        self._hints: dict[str, Hints] = {}
         self._found: dict[str, Signature] = {}
         self._sweeps = [self._sweep(files=False), self._sweep(files=True)]
         self._next_sweeps = [0.0, 0.0]
@@ -64,14 +71,18 @@ class Watcher:
     def changes(self) -> dict[str, Signature]:
         now = time.monotonic()
         self._active[self._root] = self._folders.setdefault(self._root, _Folder())
+        for path in self._hints.keys() - self._active.keys():
+            self._hints.pop(path).close()
         for path, folder in list(self._active.items()):
             self._guess(path, folder)
+            self._take_hints(path, folder)
             if self._found:
                 break
             if now - folder.changed > _ACTIVE and path != self._root:
                 self._active.pop(path, None)
-            elif self._has_changed(path, folder) or (
-                folder.next_listing <= now < folder.changed + _COARSE_CLOCK
+            elif not folder.hinted and (
+                self._has_changed(path, folder)
+                or folder.next_listing <= now < folder.changed + _COARSE_CLOCK
             ):
                 self._list(path)
         for which, sweep in enumerate(self._sweeps):
@@ -87,6 +98,10 @@ class Watcher:
         parent, _, name = path.rpartition(os.sep)
         if parent in self._folders:
             self._folders[parent].files[name] = read
+
+    def close(self) -> None:
+        while self._hints:
+            self._hints.popitem()[1].close()
 
     def _take(self) -> dict[str, Signature]:
         found, self._found = self._found, {}
@@ -107,10 +122,12 @@ class Watcher:
 
     def _note(self, path: str, folder: _Folder, name: str) -> bool:
         """Report a file if it is new or has changed."""
-        current = signature(f"{path}{os.sep}{name}")
-        if current is None or current == folder.files.get(name):
+        try:
+            status = os.stat(f"{path}{os.sep}{name}")  # noqa: PTH116
+        except OSError:
             return False
-        if not os.path.isfile(f"{path}{os.sep}{name}"):  # noqa: PTH113
+        current = status.st_size, status.st_mtime_ns
+        if current == folder.files.get(name) or not stat.S_ISREG(status.st_mode):
             return False
         folder.files[name] = self._found[f"{path}{os.sep}{name}"] = current
         return True
@@ -119,6 +136,14 @@ class Watcher:
         """Try the next number, which spares the wait for the listing of a huge folder."""
         while folder.successor and self._note(path, folder, folder.successor):
             folder.successor = _successor(folder.successor)
+
+    def _take_hints(self, path: str, folder: _Folder) -> None:
+        if path not in self._hints and len(folder.files) > _CROWDED:
+            self._hints[path], folder.hinted = Hints(path), False
+        while path in self._hints and (names := self._hints[path].names):
+            name, folder.changed, folder.hinted = names.popleft(), time.monotonic(), True
+            if not name.startswith("."):
+                self._note(path, folder, name)
 
     def _list(self, path: str) -> None:
         folder = self._folders.setdefault(path, _Folder())
@@ -142,6 +167,7 @@ class Watcher:
                 continue
             if self._note(path, folder, name):
                 folder.successor = name
+                folder.hinted = False  # until an event comes after all
             elif os.path.isdir(child) and not self._loops(child):  # noqa: PTH112
                 folder.folders.add(name)
                 self._list(child)
@@ -150,13 +176,11 @@ class Watcher:
 
     def _loops(self, path: str) -> bool:
         """Whether this is a link to a folder that is watched anyway, or to one that holds it."""
-        if not os.path.islink(path):  # noqa: PTH114
+        target, parent = Path(path).resolve(), Path(path).parent.resolve()
+        if target == parent / Path(path).name:  # `is_symlink` would miss a Windows junction
             return False
-        target = os.path.realpath(path) + os.sep
-        places = (self._root, os.path.realpath(path.rpartition(os.sep)[0]))
-        return target.startswith(self._root + os.sep) or any(
-            (place + os.sep).startswith(target) for place in places
-        )
+        root = Path(self._root)
+        return target.is_relative_to(root) or any(p.is_relative_to(target) for p in (root, parent))
 
     def _forget(self, path: str, folder: _Folder, names: set[str]) -> None:
         for name in folder.files.keys() - names:

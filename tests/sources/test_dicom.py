@@ -1,6 +1,7 @@
 """DICOM series, real and altered, against dcm2niix."""
 
 import gzip
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from pydicom.uid import ImplicitVRLittleEndian, RLELossless, generate_uid
 from scipy.spatial.transform import Rotation
 
-from realtime.sources.formats import frames
+from realtime.sources.formats.fields import Fields
 from tests.sources.exports import (
     NIBABEL,
     SERIES,
@@ -88,10 +89,28 @@ def test_other_encodings(data, tmp_path, name, form):
     assert_matches(converted(tmp_path), reference(data, name))
 
 
-def test_enhanced_short_cut_is_taken_and_changes_nothing(data, monkeypatch):
-    assert frames._parse_siemens_enhanced(files(data, "xa30_task")[0].read_bytes())
-    monkeypatch.setattr(frames, "_parse_siemens_enhanced", lambda content: None)
-    assert_matches(converted(raw(data, "xa30_task")), reference(data, "xa30_task"))
+def assert_same_attributes(fields, dataset):
+    for element in dataset.elements():
+        if dataset[element.tag].VR == "SQ":
+            for pair in zip(fields.items(element.tag), dataset[element.tag], strict=True):
+                assert_same_attributes(*pair)
+        elif element.is_raw and element.tag <= 0x7FE0_0010:
+            assert bytes(fields.raw(element.tag)).startswith(element.value or b"")
+            assert element.length in (len(fields.raw(element.tag)), 0xFFFF_FFFF)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("xa30_task", "e11_multiband", "dv26_interleaved", "r5_phantom"),
+        *("MR_small_bigendian", "MR_small_implicit", "MR_small_RLE", "image_dfl"),
+        *("nested_priv_SQ", "UN_sequence", "rtplan"),
+    ],
+)
+def test_attributes_are_found_as_pydicom_finds_them(data, name):
+    path = Path(pydicom.__file__).parent / "data" / "test_files" / f"{name}.dcm"
+    path = path if path.exists() else files(data, name)[0]
+    assert_same_attributes(Fields.parse(path.read_bytes()), pydicom.dcmread(path))
 
 
 @pytest.mark.parametrize(

@@ -207,12 +207,18 @@ def test_pyneal_runs_are_told_apart_and_survive_bad_messages(service, pyneal):
     assert len({first, second, send(0, offset=5)}) == 3
 
 
-def test_restart_frees_a_waiting_pyneal_sender(service, pyneal):
-    pyneal.send(0)
+def test_restart_sends_the_volume_in_flight_and_frees_the_pyneal_sender(service, pyneal, state):
+    voxels = pyneal.send(0)
     (first,) = take(service, acknowledge=False)
     pyneal.stop()
+    while service.receive(0.1):  # the service loses it too
+        pass
     pyneal.start()
+    (again,) = take(service)
+    np.testing.assert_array_equal(again.voxels, voxels)
+    assert identity(again) == identity(first)
     assert pyneal.socket.recv().startswith(b"received")
+    assert not list(state.glob("*/*"))
     pyneal.send(1)
     assert (
         take_until(service, lambda message: getattr(message, "index", 0))[-1].stream == first.stream

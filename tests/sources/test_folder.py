@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from contextlib import closing
 
 import numpy as np
 import pydicom
@@ -265,6 +266,28 @@ def test_old_files_are_never_opened(data, export, watch, monkeypatch):
     copy(files(data, "xa30_task")[1:3], export)
     assert indices(watching.run(3)) == [1, 2]
     assert len(opened) == 2
+
+
+@pytest.mark.parametrize("events", [True, False])
+def test_crowded_folder_with_file_events_and_without(export, monkeypatch, events):
+    monkeypatch.setattr(watcher, "_CROWDED", 2)
+    for name in "abc":
+        (export / name).touch()
+    with closing(watcher.Watcher(str(export))) as watching:
+        watching.present()
+        watching.changes()
+        if events:
+            monkeypatch.setattr(watching, "_list", lambda path: None)
+        else:  # they stop, as after a share has dropped out
+            watching._folders[str(export)].hinted = True
+            watching._hints[str(export)].close()
+        for name in "de":
+            (export / ".part").touch()
+            (export / ".part").rename(export / name)
+            deadline = time.monotonic() + 60
+            while not (found := watching.changes()) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            assert list(found) == [str(export / name)]
 
 
 def test_clutter_and_temporary_names(data, export, watch):

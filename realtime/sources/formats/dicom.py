@@ -3,15 +3,14 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import pydicom
-from pydicom.pixels import pixel_array
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.uid import UID, ImplicitVRLittleEndian
 
-from realtime.sources.formats.fields import Fields
-from realtime.sources.formats.frames import parse
+from realtime.sources.formats.fields import Fields, Key
 from realtime.sources.formats.ge import GeneralElectric
 from realtime.sources.formats.philips import Philips
 from realtime.sources.formats.siemens import Siemens
@@ -23,6 +22,20 @@ _VENDORS = {"SIEMENS": Siemens, "GE": GeneralElectric, "PHILIPS": Philips}
 _MR_IMAGES = ("1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1")
 _LEGACY_ENHANCED_MR = "1.2.840.10008.5.1.4.1.1.4.4"
 _LPS_TO_RAS = np.array([-1.0, -1.0, 1.0])
+# An enhanced file's functional groups. Later ones win: Philips' repeats public attributes, altered.
+_GROUPS: tuple[Key, ...] = (
+    0x2005_140F,  # Philips
+    0x0021_11FE,  # Siemens
+    "PlanePositionSequence",
+    "FrameContentSequence",
+    "MREchoSequence",
+    "MRImageFrameTypeSequence",
+    "PixelValueTransformationSequence",
+    "PlaneOrientationSequence",
+    "PixelMeasuresSequence",
+    "MRTimingAndRelatedParametersSequence",
+    "MRFOVGeometrySequence",
+)
 
 
 def recognises(head: bytes, path: Path) -> bool:
@@ -33,18 +46,19 @@ def recognises(head: bytes, path: Path) -> bool:
 
 
 def read(content: bytes, path: Path, settings: ExportSettings) -> list[Slab]:
-    dataset, top, frames = parse(content)
+    top = Fields.parse(content)
     kind = top.text("SOPClassUID") or top.text("MediaStorageSOPClassUID")
     if not top.raw("PixelData"):
         is_image = any(image.startswith(kind) for image in (*_MR_IMAGES, _LEGACY_ENHANCED_MR))
         raise Incomplete if is_image else Unwanted
     if top.text("Modality") not in ("MR", "") or top.binary("SamplesPerPixel", "u2") > 1:
         raise Unwanted
+    frames = _frames(top)
     maker = top.text("Manufacturer").upper().partition(" ")[0]
     maker = maker or ("SIEMENS" if "MOSAIC" in top.words("ImageType") else "")
     vendor = _VENDORS.get(maker, Vendor)(frames[0], content, settings)
     scan = vendor.scan()
-    pixels = _pixels(dataset, top, len(frames), vendor.title)
+    pixels = _pixels(content, top, len(frames), vendor.title)
 
     members = defaultdict(list)
     for index, frame in enumerate(frames):
@@ -68,16 +82,29 @@ def read(content: bytes, path: Path, settings: ExportSettings) -> list[Slab]:
     return slabs
 
 
-def _pixels(dataset: pydicom.Dataset, top: Fields, frames: int, title: str) -> np.ndarray:
+def _frames(top: Fields) -> list[Fields]:
+    """The attributes that hold for each frame."""
+
+    def with_groups(outer: Fields, item: Fields) -> Fields:
+        return outer.overlaid(group for key in _GROUPS for group in item.items(key)[:1])
+
+    shared = top
+    for item in top.items("SharedFunctionalGroupsSequence")[:1]:
+        shared = with_groups(top, item)
+    items = top.items("PerFrameFunctionalGroupsSequence")
+    return [with_groups(shared, item) for item in items] or [top]
+
+
+def _pixels(content: bytes, top: Fields, frames: int, title: str) -> np.ndarray:
     """Stored values, (frame, row, column)."""
     shape = (frames, top.binary("Rows", "u2"), top.binary("Columns", "u2"))
-    syntax = dataset.file_meta.get("TransferSyntaxUID", ImplicitVRLittleEndian)
+    syntax = UID(top.text("TransferSyntaxUID") or ImplicitVRLittleEndian)
     if syntax.is_transfer_syntax and syntax.is_compressed:
         if math.prod(shape) > 1 << 28:
             raise Incomplete
         if not pydicom.pixels.get_decoder(syntax).is_available:
             raise Refused(f"{title} is compressed. Export it plain, or: pip install python-gdcm")
-        return pixel_array(dataset).reshape(shape)
+        return pydicom.dcmread(BytesIO(content), force=True).pixel_array.reshape(shape)
     if max(top.integer("NumberOfFrames"), 1) != frames:
         raise Refused(f"{title} does not give each frame's position. Export it as enhanced DICOM.")
     size = top.binary("BitsAllocated", "u2") // 8

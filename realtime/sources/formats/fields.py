@@ -1,40 +1,62 @@
-"""Looking up DICOM attributes in the elements that pydicom has parsed.
+"""Finding the attributes of a DICOM file (PS3.5, section 7), and looking them up.
 
-Values are taken from their raw bytes. That is many times faster than pydicom's conversion, and
-gives private attributes the same meaning whether or not the file states their types.
+Values stay raw bytes until asked for. That is several times faster than pydicom, and gives private
+attributes the same meaning whether or not the file states their types.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+import struct
+import zlib
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from pydicom import Dataset
 from pydicom.datadict import keyword_dict
-from pydicom.values import convert_SQ
+from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_32, STANDARD_VR
 
 Key = str | int  # a keyword, or a private tag
+Elements = dict[int, Any]  # bytes by tag; a list of items where the length was left undefined
+
+_TYPES = frozenset(vr.encode() for vr in STANDARD_VR)
+_LONG_TYPES = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
+_UNDEFINED = 0xFFFF_FFFF
+_DELIMITERS = 0xFFFE  # their group
+_ITEM = 0xE000
+_PIXELS = 0x7FE0_0010
+_META = range(0x0002_0000, 0x0003_0000)
+_COMMAND = range(0x0001_0000)  # which some receivers leave in, always with implicit types
+_TO_PIXELS = range(_PIXELS + 1)
+_ANY = range(1 << 32)
+_MOST_INFLATED = 1 << 30
+_HEADS = {
+    order: (struct.Struct(f"{order}HH2sH").unpack_from, struct.Struct(f"{order}HHI").unpack_from)
+    for order in "<>"
+}
 
 
 class Fields:
-    """The attributes of a data set, over those of the data sets around it."""
+    """The attributes of a data set. `order` is that of its bytes: "<" or ">"."""
 
-    def __init__(
-        self, datasets: Iterable[Dataset | dict[int, Any]], outer: Self | None = None
-    ) -> None:
-        self._outer = outer
-        self._elements: dict[int, Any] = {
-            int(tag): element for dataset in datasets for tag, element in dataset.items()
-        }
+    def __init__(self, elements: Elements, order: str = "<") -> None:
+        self._elements, self._order = elements, order
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Fields":
+        """A file's attributes, up to its pixels. A damaged file may raise anything."""
+        start = 132 if content[128:132] == b"DICM" else 0
+        meta, start = _elements(content, start, len(content), "<", _META)
+        _, start = _elements(content, start, len(content), "<", _COMMAND)
+        syntax = cls(meta).text("TransferSyntaxUID")
+        if syntax == DeflatedExplicitVRLittleEndian:
+            content, start = zlib.decompressobj(-15).decompress(content[start:], _MOST_INFLATED), 0
+        order = ">" if syntax == ExplicitVRBigEndian else "<"
+        return cls(meta | _elements(content, start, len(content), order, _TO_PIXELS)[0], order)
 
     def _find(self, key: Key) -> Any:
-        element = self._elements.get(keyword_dict[key] if isinstance(key, str) else key)
-        if element is not None and element.value:
-            return element
-        return self._outer._find(key) if self._outer else None
+        return self._elements.get(keyword_dict[key] if isinstance(key, str) else key, b"")
 
     def raw(self, key: Key) -> bytes:
-        element = self._find(key)
-        return element.value if element is not None and isinstance(element.value, bytes) else b""
+        return b"" if isinstance(value := self._find(key), list) else value
 
     def text(self, key: Key) -> str:
         return self.raw(key).decode("latin-1").strip("\0 ")
@@ -58,24 +80,65 @@ class Fields:
     def array(self, key: Key, dtype: str) -> np.ndarray:
         """Numbers that are stored in binary."""
         content = self.raw(key)
-        order = "<" if not content or self._find(key).is_little_endian else ">"
-        return np.frombuffer(content, order + dtype, len(content) // int(dtype[1:]))
+        return np.frombuffer(content, self._order + dtype, len(content) // int(dtype[1:]))
 
     def binary(self, key: Key, dtype: str) -> Any:
         """The first such number, or 0."""
-        return next(iter(self.array(key, dtype).tolist()), 0)
+        return next(iter(self.array(key, dtype).tolist()), 0) if self._find(key) else 0
 
-    def items(self, key: Key) -> Sequence[Dataset]:
+    def items(self, key: Key) -> list["Fields"]:
         """The items of a sequence."""
-        element = self._find(key)
-        if element is None:
-            return ()
-        if isinstance(element.value, bytes):
-            implicit = element.is_implicit_VR or element.VR == "UN"
-            return convert_SQ(element.value, implicit, element.is_little_endian)
-        return element.value
+        if isinstance(items := self._find(key), bytes):
+            items = _items(items, 0, self._order)[0]
+        return [Fields(item, self._order) for item in items]
 
-    def groups(self, item: Dataset, keys: Iterable[Key]) -> "Fields":
-        """These fields, overlaid with the given functional groups of an enhanced file's item."""
-        groups = Fields([item])
-        return Fields((group for key in keys for group in groups.items(key)[:1]), self)
+    def overlaid(self, others: Iterable["Fields"]) -> "Fields":
+        elements = self._elements.copy()
+        for other in others:
+            elements.update(other._elements)
+        return Fields(elements, self._order)
+
+
+def _elements(
+    content: bytes, at: int, end: int, order: str, tags: range = _ANY
+) -> tuple[Elements, int]:
+    """The elements, not empty, from `at` until `end` or another tag; and where they end."""
+    explicit, implicit = _HEADS[order]
+    typed = content[at + 4 : at + 6] in _TYPES  # files and sequences can belie their stated syntax
+    elements: Elements = {}
+    while at < end:
+        group, element, kind, length = explicit(content, at)
+        tag = group << 16 | element
+        if tag not in tags or not (tag or any(kind)):  # zeros are space yet to be filled
+            break
+        if group == _DELIMITERS:
+            return elements, at + 8
+        if not typed:
+            length = implicit(content, at)[2]
+        elif kind in _LONG_TYPES:
+            at += 4
+            length = implicit(content, at)[2]
+        at += 8
+        if tag == _PIXELS and tags is _TO_PIXELS:
+            elements[tag] = memoryview(content)[at : at + length]  # a copy would double the time
+            break
+        if length == _UNDEFINED:  # a compressed icon's pixels are in items too
+            elements[tag], at = _items(content, at, order, parse=tag != _PIXELS)
+        elif length:
+            elements[tag] = content[at : (at := at + length)]
+    return elements, at
+
+
+def _items(content: bytes, at: int, order: str, parse: bool = True) -> tuple[list[Elements], int]:
+    """The items of the sequence that starts `at`, and where it ends."""
+    items = []
+    while at < len(content):
+        group, element, length = _HEADS[order][1](content, at)
+        at += 8
+        if (group, element) != (_DELIMITERS, _ITEM):
+            break
+        end = min(at + length, len(content))
+        item, stop = _elements(content, at, end, order) if parse else ({}, end)
+        items.append(item)
+        at = stop if length == _UNDEFINED else end
+    return items, at

@@ -20,9 +20,10 @@ def recognises(head: bytes, path: Path) -> bool:
 
 
 def partners(path: Path) -> list[Path]:
-    """The names that the other file of a pair may have."""
+    """The names that the other file of a pair may have, the one in the same case first."""
     other = {".par": ".rec", ".rec": ".par"}.get(path.suffix.lower())
-    return [path.with_suffix(suffix) for suffix in (other, other.upper())] if other else []
+    suffixes = sorted((other, other.upper()), reverse=path.suffix.islower()) if other else []
+    return [path.with_suffix(suffix) for suffix in suffixes]
 
 
 def read(content: bytes, path: Path, settings: ExportSettings) -> list[Slab]:

@@ -2,8 +2,8 @@
 
 import math
 import re
-import warnings
-from functools import cached_property
+import struct
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,14 @@ from realtime.sources.formats.vendor import Vendor
 from realtime.sources.settings import ExportSettings, slice_turns
 from realtime.sources.slabs import Refused
 
-with warnings.catch_warnings(action="ignore"):  # it calls itself experimental
-    from nibabel.nicom import csareader
-
 _CSA_IMAGE_HEADERS = (0x0029_1010, 0x0029_1110, 0x0029_1210)  # its block varies
 _MOSAIC_SLICES = 0x0019_100A
 _MOSAIC_TIMES = 0x0019_1029
 _TIME_AFTER_START = 0x0021_1104
 _PHASE_POSITIVE = 0x0021_111C
 _PRIVATE_IMAGE_TYPE = 0x0021_1175
-_CSA_ITEMS = re.compile(rb"^SV10|^.\0\0\0M\0\0\0", re.DOTALL)
+_CSA_ENTRY = struct.Struct("<64si8xi4x")  # its name, and how many values and items it has
+_CSA_ITEM = struct.Struct("<4xi8x")  # its length
 
 
 class Siemens(Vendor):
@@ -33,7 +31,8 @@ class Siemens(Vendor):
         self.image_type |= set(header.words(_PRIVATE_IMAGE_TYPE))
         self.is_mosaic = "MOSAIC" in self.image_type
         start = content.find(b"### ASCCONV BEGIN")
-        self._protocol = content[start : content.find(b"### ASCCONV END", start)] * (start >= 0)
+        end = content.find(b"### ASCCONV END", start)
+        self._protocol = content[start:end] if start >= 0 else b""
         number, volume = header.integer("SeriesNumber"), header.integer("AcquisitionNumber")
         # The interoperability export turns volume 2 of series 7 into series 7002.
         self._is_split = "MFSPLIT" in self.image_type or (
@@ -44,21 +43,16 @@ class Siemens(Vendor):
 
     def setting(self, name: str) -> float:
         """A number from the protocol's text, which leaves out those that are 0."""
-        found = re.search(
-            rb"\n%b\s*=\s*(0x\w+|[-\d.e]+)" % re.escape(name).encode(), self._protocol
-        )
-        if found is None:
-            return 0
-        return int(found[1], 16) if found[1].startswith(b"0x") else float(found[1])
+        return _setting(self._protocol, name)
 
-    @cached_property
-    def _csa(self) -> dict[str, list[Any]]:
-        for tag in _CSA_IMAGE_HEADERS:
-            content = self.header.raw(tag)
-            if _CSA_ITEMS.match(content) and b"SliceNormalVector" in content:
-                tags = csareader.read(content)["tags"]
-                return {name: entry["items"] for name, entry in tags.items()}
-        return {}
+    def _csa(self, name: str) -> list[float]:
+        """The numbers of one entry in the CSA image header. Parsing them all takes far longer."""
+        # Names are padded with any old text, so the entry's type and closing mark must fit too.
+        entry = rb"%b\0.{%d}[A-Z]{2}\0.{9}[M\xcd]\0\0\0" % (name.encode(), 67 - len(name))
+        for content in map(self.header.raw, _CSA_IMAGE_HEADERS):
+            if content[:4] == b"SV10" and (found := re.search(entry, content, re.DOTALL)):
+                return _csa_numbers(content, found.start())
+        return []
 
     def check_wanted(self, functional: bool) -> None:
         comments = self.header.text("ImageComments")
@@ -82,7 +76,8 @@ class Siemens(Vendor):
         if not self._is_split:
             return super().key()
         header = self.header
-        original = Fields(header.items("RelatedSeriesSequence")[:1]).text("SeriesInstanceUID")
+        related = header.items("RelatedSeriesSequence")
+        original = related[0].text("SeriesInstanceUID") if related else ""
         return "|".join(
             (header.text("StudyInstanceUID"), original or header.text("SeriesTime"), self.title)
         )
@@ -117,7 +112,7 @@ class Siemens(Vendor):
 
     def phase_is_positive(self) -> bool | None:
         stated = self.header.decimals(_PHASE_POSITIVE)
-        stated = stated or self._csa.get("PhaseEncodingDirectionPositive", [])
+        stated = stated or self._csa("PhaseEncodingDirectionPositive")
         return bool(stated[0]) if stated else None
 
     def sidecar(self) -> dict[str, Any]:
@@ -128,14 +123,14 @@ class Siemens(Vendor):
 
     def tiles(self) -> int:
         """How many slices a mosaic holds; 0 if no private header is left to tell."""
-        stated = self._csa.get("NumberOfImagesInMosaic")
+        stated = self._csa("NumberOfImagesInMosaic")
         return (
             int(stated[0]) if stated else self.header.binary(_MOSAIC_SLICES, "u2") or self.slices()
         )
 
     def tile_direction(self, normal: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """The way (LPS) from a mosaic's first tile, which has this centre, to its second."""
-        if len(stated := self._csa.get("SliceNormalVector", [])) == 3:
+        if len(stated := self._csa("SliceNormalVector")) == 3:
             return normal * np.sign(normal @ stated)
         if (slices := int(self.setting("sSliceArray.lSize"))) > 1:
             position = "sSliceArray.asSlice[{}].sPosition.d{}"
@@ -158,7 +153,7 @@ class Siemens(Vendor):
     def tile_times(self, tiles: int, ascending: bool) -> np.ndarray | None:
         """Seconds at which each tile was acquired."""
         for stated in (
-            self._csa.get("MosaicRefAcqTimes", []),
+            self._csa("MosaicRefAcqTimes"),
             self.header.array(_MOSAIC_TIMES, "f8"),
         ):
             if len(stated) >= tiles:
@@ -171,6 +166,28 @@ class Siemens(Vendor):
             turns = (turns + tiles // 2) % tiles
         times = turns * (self.tr() - self.setting("lDelayTimeInTR") / 1e6) / tiles
         return times if ascending == (mode != 2) else times[::-1]
+
+
+@lru_cache(maxsize=64)  # every file of a series has the same protocol
+def _setting(protocol: bytes, name: str) -> float:
+    found = re.search(rb"\n%b\s*=\s*(0x\w+|[-\d.e]+)" % re.escape(name).encode(), protocol)
+    if found is None:
+        return 0
+    return int(found[1], 16) if found[1].startswith(b"0x") else float(found[1])
+
+
+def _csa_numbers(content: bytes, at: int) -> list[float]:
+    _, values, items = _CSA_ENTRY.unpack_from(content, at)
+    at += _CSA_ENTRY.size
+    numbers = []
+    for _ in range(min(values or items, items)):
+        (length,) = _CSA_ITEM.unpack_from(content, at)
+        if length <= 0:  # the rest are padding
+            break
+        at += _CSA_ITEM.size
+        numbers.append(float(content[at : at + length].partition(b"\0")[0]))
+        at += length + -length % 4
+    return numbers
 
 
 def _standard_direction(normal: np.ndarray) -> np.ndarray:
