@@ -53,13 +53,8 @@ def describe(result: Result) -> str:
         case "trial":
             truth, answer = result["truth"], result["prediction"]
             mark = "" if truth is None else "right" if truth == answer else "wrong"
-            notes = (
-                ["spoilt by motion"]
-                if result["spoilt"]
-                else []
-                if result["decided"]
-                else ["undecided"]
-            )
+            doubt = "spoilt by motion" if result["spoilt"] else "undecided"
+            notes = [] if result["decided"] else [doubt]
             if result.get("repeats", 0) > 1:
                 notes.append(
                     f"over {result['repeats']} showings: {result['accumulated_prediction']} "

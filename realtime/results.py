@@ -28,7 +28,7 @@ class Publisher:
     def __init__(self, listener: Listener, beside: str, address: str | None = None) -> None:
         self.outlets: list[Outlet] = []
         self._sounded: dict[tuple[str, str | None], float] = {}
-        self._socket = listener.context.socket(zmq.PUB)
+        self._socket = listener.socket(zmq.PUB)
         self._socket.sndhwm = _BACKLOG
         self._socket.maxmsgsize = 4096  # subscribers send nothing but topics
         host, port = beside.rpartition(":")[0], split_address(beside)[1]

@@ -1,4 +1,4 @@
-"""What runs around the service in its process: the terminal, Ctrl-C, and a volume source."""
+"""What runs around the service or the feeder: Ctrl-C, the terminal, and a volume source."""
 
 import logging
 import signal
@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from realtime.outlets import Terminal
-from realtime.service import Service
 
 if TYPE_CHECKING:
+    from realtime.service import Service
     from realtime.sources import VolumeSource
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP")
@@ -58,7 +58,7 @@ def terminal() -> Iterator[Terminal]:
 
 
 @contextmanager
-def feeding(service: Service, source: "VolumeSource", keys: Path | None) -> Iterator[None]:
+def feeding(service: "Service", source: "VolumeSource", keys: Path | None) -> Iterator[None]:
     """Feed the service from a thread, over the same link as a feeder on another computer."""
     from realtime.feeder import feed
 
@@ -70,12 +70,8 @@ def feeding(service: Service, source: "VolumeSource", keys: Path | None) -> Iter
         try:
             feed(source, address, keys, stop)
         except Exception as error:  # its text may hold a path, and so a patient's name
-            warnings.put(
-                (
-                    "alarm",
-                    f"The scanner source failed ({type(error).__name__}). Restart `serve`.",
-                )
-            )
+            text = f"The scanner source failed ({type(error).__name__}). Restart `serve`."
+            warnings.put(("alarm", text))
 
     def pass_on(_: object) -> None:
         while not warnings.empty():  # the publisher's socket belongs to the service's thread

@@ -10,6 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from voxcore.errors import UserError
 from voxcore.wire import (
+    Event,
     Receiver,
     Sender,
     Series,
@@ -111,3 +112,12 @@ def test_only_known_clients_are_heard(tmp_path):
         assert receive(receiver).message.stream == "known"
     with pytest.raises(UserError, match="already holds keys"):
         make_keys(ours)
+
+
+def test_a_header_that_cannot_be_read_does_not_block_later_messages():
+    huge = Event(stream="t", number=0, row={"onset": 0, "text": "x" * 300_000})
+    with Receiver("tcp://127.0.0.1:0") as receiver, Sender(receiver.address) as sender:
+        sender.send(huge)
+        sender.send(TaskEnd(stream="t"))
+        assert receive(receiver).message.kind == "task_end"
+        assert "header is over" in sender.refusals[0]

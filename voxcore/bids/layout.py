@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from voxcore.errors import UserError
 
@@ -83,9 +84,12 @@ class Layout:
 
     def source(self) -> "Layout | None":
         """The raw data set that this derivative was made from, if it can be found."""
+        from urllib.request import url2pathname  # slow to import
+
         root = self.root.resolve()
         link = str(self.description.get("DatasetLinks", {}).get("raw", ""))
-        candidates = [root / link.removeprefix("file://")] if link else []
+        link = url2pathname(urlsplit(link).path) if link.startswith("file:") else link
+        candidates = [root / link] if link else []
         candidates += [up.parent for up in (root, root.parent) if up.name == "derivatives"]
         candidates += [root / "sourcedata" / "raw", root / "sourcedata"]
         return next((Layout(path) for path in candidates if any(path.glob("sub-*"))), None)

@@ -30,6 +30,7 @@ from voxcore.wire.security import Listener, connect
 log = logging.getLogger(__name__)
 
 _RESEND_SECONDS = 1.0
+_SLOWEST_LINK = 5e6  # bytes a second; a T1 must not be repeated while it is still on its way
 _POLL_MS = 50
 
 
@@ -113,10 +114,13 @@ class Sender:
                     continue
                 frames = encode(message, sequence, waited=time.monotonic() - queued)
                 try:
+                    read_header(frames[0])  # else the refusal could not say which message it means
                     self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+                except WireError as error:
+                    return {"kind": "refused", "reason": error}
                 except zmq.Again:
                     continue
-                resend_at = time.monotonic() + _RESEND_SECONDS
+                resend_at = time.monotonic() + _RESEND_SECONDS + len(frames[-1]) / _SLOWEST_LINK
             reply = _next_reply(self._socket, _POLL_MS)
             if reply is not None and reply.get("sequence") == sequence:
                 return reply
@@ -169,7 +173,7 @@ class Receiver:
         self.greeting: dict[str, Any] = {}
         self.on_refusal: Callable[[str], None] = log.warning
         self.listener = Listener(keys)
-        self._socket = self.listener.context.socket(zmq.ROUTER)
+        self._socket = self.listener.socket(zmq.ROUTER)
         self._socket.maxmsgsize = MAX_VOXEL_BYTES
         self._socket.rcvhwm = 16
         try:
@@ -209,7 +213,6 @@ class Receiver:
         self._socket.send_multipart([peer, json.dumps({"version": VERSION, **fields}).encode()])
 
     def close(self) -> None:
-        self._socket.close(linger=200)
         self.listener.close()
 
     def __enter__(self) -> Self:

@@ -1,11 +1,14 @@
 """Opening sockets: in the clear on loopback, with CURVE keys anywhere else."""
 
 import ipaddress
+import threading
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import zmq
 import zmq.auth
+from zmq.utils import z85
 
 from voxcore.errors import UserError
 
@@ -64,45 +67,65 @@ def connect(socket: zmq.Socket, address: str, keys: Path | None) -> None:
     socket.ipv6 = "[" in address
     # A pulled cable sends no reset: only missed heartbeats make the socket connect anew.
     socket.heartbeat_ivl, socket.heartbeat_timeout = 2_000, 10_000
+    socket.rcvhwm = 0  # libzmq aborts the process if one is missed because this queue is full
     try:
         socket.connect(address)
     except zmq.ZMQError as error:
         raise UserError(f"Can't connect to {address}: {error.strerror}.") from None
 
 
+def bind(socket: zmq.Socket, address: str) -> str:
+    """Returns the address bound, in which a port of 0 has become a free one."""
+    socket.ipv6 = "[" in address
+    try:
+        socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
+    except zmq.ZMQError as error:
+        raise UserError(
+            f"Can't listen on {address}: {error.strerror}. "
+            "Stop the program that uses it, or choose another address."
+        ) from None
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def _keep_gate(requests: zmq.Socket, known: set[bytes]) -> None:
+    """Answer libzmq's question (ZAP, RFC 27) about each client, until the context ends.
+
+    pyzmq's own authenticator needs an event loop that is not the default on Windows.
+    """
+    with requests, suppress(zmq.ContextTerminated):
+        while True:
+            version, request, _, _, _, mechanism, *key = requests.recv_multipart()
+            admitted = mechanism == b"CURVE" and z85.encode(key[0]) in known
+            requests.send_multipart([version, request, b"200" if admitted else b"400", *[b""] * 3])
+
+
 class Listener:
     """Binds sockets. Given keys, they admit only clients whose public key is in that folder."""
 
     def __init__(self, keys: Path | None) -> None:
-        self.context = zmq.Context()
+        self._context = zmq.Context()
         self._keys = keys
-        self._gate = None
+        self._sockets: list[zmq.Socket] = []
         if keys is not None:
-            from zmq.auth.thread import ThreadAuthenticator
-
             self._pair = _load(keys, "service.key_secret")
-            _load(keys, "client.key")
-            self._gate = ThreadAuthenticator(self.context)
-            self._gate.start()
-            self._gate.configure_curve(domain="*", location=keys)
+            names = {"client.key", *(path.name for path in keys.glob("[!.]*.key"))}
+            known = {_load(keys, name)[0] for name in names}
+            requests = self._context.socket(zmq.REP)
+            requests.bind("inproc://zeromq.zap.01")
+            threading.Thread(target=_keep_gate, args=(requests, known), daemon=True).start()
+
+    def socket(self, kind: int) -> zmq.Socket:
+        self._sockets.append(self._context.socket(kind))
+        return self._sockets[-1]
 
     def bind(self, socket: zmq.Socket, address: str) -> str:
-        """Returns the address bound, in which a port of 0 has become a free one."""
         _require_keys_off_loopback(address, self._keys)
         if self._keys is not None:
             socket.curve_publickey, socket.curve_secretkey = self._pair
             socket.curve_server = True
-        socket.ipv6 = "[" in address
-        try:
-            socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
-        except zmq.ZMQError as error:
-            raise UserError(
-                f"Can't listen on {address}: {error.strerror}. "
-                "Stop the program that uses it, or choose another address."
-            ) from None
-        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        return bind(socket, address)
 
     def close(self) -> None:
-        if self._gate is not None:
-            self._gate.stop()
-        self.context.destroy(linger=200)
+        for socket in self._sockets:
+            socket.close(linger=200)
+        self._context.term()

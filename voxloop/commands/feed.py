@@ -1,8 +1,6 @@
 """`voxloop feed`, and the options of every command that reads a scanner's files."""
 
 import logging
-import signal
-import threading
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -90,15 +88,14 @@ def feed(
     """
     launched = time.time() - time.process_time()  # files may come while the libraries load
     from realtime import feeder
+    from realtime.running import stop_signal
 
     show_remarks()
     source = open_source(folder, pyneal, scanner, launched)
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    feeder.feed(
-        source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True), patience=3
-    )
+    with stop_signal() as stop:
+        feeder.feed(
+            source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True), patience=3
+        )
 
 
 COMMANDS = [feed]
