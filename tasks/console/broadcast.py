@@ -9,19 +9,20 @@ from tasks.schedule import Row
 from voxcore.bids.names import RunName
 from voxcore.wire import Event, Message, Sender, TaskEnd, TaskStart, Trigger
 
-_BACKLOG = 10
+_BACKLOG = 10  # messages, which are about ten seconds of a run
 
 
 class Broadcast:
     """Queues messages and never waits. Nothing is sent until time zero is certain."""
 
     def __init__(
-        self, senders: Sequence[Sender], name: RunName, sidecar: Mapping[str, Any]
+        self, senders: Sequence[Sender], name: RunName, sidecar: Mapping[str, Any], speed: float
     ) -> None:
         self.started = False
         self._senders, self._name, self._sidecar = senders, name, dict(sidecar)
         self._stream = uuid.uuid4().hex
         self._last_volume = -1
+        self._limit = _BACKLOG * max(1.0, speed)
         self._behind: set[str] = set()
 
     def start(self, age: float) -> None:
@@ -46,14 +47,14 @@ class Broadcast:
     def health(self) -> str:
         """How each listener is keeping up."""
         return "; ".join(
-            f"{sender.address} "
-            + (f"NOT ANSWERING ({sender.pending} queued)" if sender.pending > _BACKLOG else "ok")
-            for sender in self._senders
+            f"{one.address} "
+            + (f"NOT ANSWERING ({one.pending} queued)" if one.pending > self._limit else "ok")
+            for one in self._senders
         )
 
     def newly_behind(self) -> set[str]:
         """The listeners that have fallen behind for the first time in this take."""
-        behind = {one.address for one in self._senders if one.pending > _BACKLOG} - self._behind
+        behind = {one.address for one in self._senders if one.pending > self._limit} - self._behind
         self._behind |= behind
         return behind
 

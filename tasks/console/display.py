@@ -23,6 +23,9 @@ class Display(Protocol):
     def flip(self) -> None:
         """Show what was prepared, returning once it is on the screen."""
 
+    def keep_alive(self) -> None:
+        """Answer the system between flips. Windows greys out a window that is silent for 5 s."""
+
     def close(self) -> None: ...
 
 
@@ -42,6 +45,9 @@ class NoWindow:
         pass
 
     def flip(self) -> None:
+        pass
+
+    def keep_alive(self) -> None:
         pass
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from tasks.schedule import Row
 from voxcore.bids.names import RunName, person_folder
 from voxcore.bids.write import FORMAT_VERSION, write_json
 from voxcore.errors import UserError
+from voxcore.files import patiently
 from voxcore.tables import format_rows, read_table, write_records
 
 _TRIGGER_COLUMNS = {
@@ -136,8 +137,8 @@ class Recording:
             table.close()
         if not any(table.rows for table in self._tables):
             for table in self._tables:
-                table.path.unlink()
-                table.path.with_suffix(".json").unlink()
+                patiently(table.path.unlink)
+                patiently(table.path.with_suffix(".json").unlink)
             return
         folder = self.path.parent
         if self._failing:

@@ -57,7 +57,10 @@ class Rig:
 
     def nap(self, at_most: float = float("inf")) -> None:
         """Sleep until the next poll. Spinning would hold up the thread that stamps serial bytes."""
-        self.clock.sleep(min(at_most, POLL_SECONDS * self.clock.speed))
+        step = POLL_SECONDS * self.clock.speed
+        if at_most > 10 * step:  # never just before a flip
+            self.display.keep_alive()
+        self.clock.sleep(min(at_most, step))
 
     def show(self, screen: Screen) -> None:
         self.display.prepare(screen)

@@ -107,7 +107,8 @@ class Session:
             sidecar,
             view.fault,
         )
-        broadcast = Broadcast(rig.senders if phase.run else (), recording.name, sidecar)
+        listeners = rig.senders if phase.run else ()
+        broadcast = Broadcast(listeners, recording.name, sidecar, rig.clock.speed)
         presenter = Presenter(rig, self.paradigm, phase, recording, broadcast, status)
         completed = False
         try:

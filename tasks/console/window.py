@@ -85,6 +85,9 @@ class Window:
     def flip(self) -> None:
         self._window.flip(clearBuffer=False)
 
+    def keep_alive(self) -> None:
+        self._window.winHandle.dispatch_events()
+
     def close(self) -> None:
         self._stimulus.cache_clear()
         self._window.close()

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -35,7 +36,7 @@ class World(NoWindow):
 
     def __init__(self, script, roles):
         self.time, self.script, self.roles = 90.0, sorted(script), roles
-        self.flips, self.said, self.faults = [], [], []
+        self.flips, self.said, self.faults, self.alive = [], [], [], []
 
     def now(self):
         return self.time
@@ -56,6 +57,9 @@ class World(NoWindow):
 
     def flip(self):
         self.flips.append((self.time, self.screen))
+
+    def keep_alive(self):
+        self.alive.append(self.time)
 
     def say(self, text, style=""):
         self.said.append(text)
@@ -117,6 +121,12 @@ def test_a_full_run_follows_a_drifting_scanner_through_late_pulses(scan, rate):
     assert world.sidecar["Completed"]
     assert world.sidecar["Timing"]["MeasuredRepetitionTime"] == pytest.approx(2 * rate, abs=1e-4)
     assert not world.timing_faults
+
+
+def test_the_window_answers_the_system_while_it_waits(scan):
+    world = scan(pulses(26))
+    signs = sorted([*world.alive, *(time for time, _ in world.flips)])
+    assert max(late - early for early, late in pairwise(signs)) < 1
 
 
 def test_a_stalling_computer_does_not_slip_an_accelerated_run_by_a_volume():
