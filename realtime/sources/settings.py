@@ -1,12 +1,12 @@
 """What a site can state where its scanner's files are silent."""
 
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from tasks.console.site import site_tables
 from voxcore.errors import UserError, suggest
 
 SliceOrder = Literal["ascending", "descending", "interleaved"]
@@ -48,10 +48,7 @@ class ExportSettings(BaseModel):
 
 
 def _read_table(site: Path) -> dict[str, Any]:
-    try:
-        tables = _tidy(tomllib.loads(site.read_text(encoding="utf-8-sig")))
-    except ValueError as error:
-        raise UserError(f"{site} is not a TOML file in UTF-8: {error}.") from None
+    tables = site_tables(site)
     export, scanner = tables.get("export", {}), tables.get("scanner", {})
     if not (isinstance(export, dict) and isinstance(scanner, dict)):
         raise UserError(f"In {site}, write [export] on a line above its settings.")
@@ -59,13 +56,8 @@ def _read_table(site: Path) -> dict[str, Any]:
     elsewhere = {key for table in tables.values() if isinstance(table, dict) for key in table}
     if astray := (elsewhere | set(tables)) & set(ExportSettings.model_fields) - {"tr", *export}:
         raise UserError(f"In {site}, {min(astray)} belongs under [export].")
-    return {"tr": scanner.get("tr")} | export
-
-
-def _tidy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key.lower().replace("-", "_"): _tidy(item) for key, item in value.items()}
-    return value.strip().lower() if isinstance(value, str) else value
+    words = {key: value.strip().lower() for key, value in export.items() if isinstance(value, str)}
+    return {"tr": scanner.get("tr")} | export | words
 
 
 def slice_turns(slices: int, order: SliceOrder) -> np.ndarray:

@@ -74,7 +74,7 @@ class StimulusSettings(_Section):
 
 
 class Site(_Section):
-    version: Literal[1] = 1
+    version: int = Field(default=1, ge=1, le=1)
     screen: ScreenSettings = ScreenSettings()
     scanner: ScannerSettings = ScannerSettings()
     trigger: DeviceSettings = DeviceSettings()
@@ -106,20 +106,28 @@ def _explain(problem: Any) -> str:
     return f"there is no setting '{'.'.join(place)}'. {advice}"
 
 
-def read_site(path: Path | None) -> Site:
-    """The settings in a site file, or the defaults. Its paths count from its own folder."""
-    if path is None:
-        return Site()
+def site_tables(path: Path) -> dict[str, Any]:
+    """A site file's tables, unchecked, with their keys spelt as the settings are."""
     if not path.is_file():
         raise UserError(f"there is no site file at {path}.")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return Site.model_validate(_lower_keys(table), context={"folder": path.resolve().parent})
+        # Text copied from a web page or an email has no-break spaces.
+        text = path.read_text(encoding="utf-8-sig").replace("\xa0", " ")
+        return _lower_keys(tomllib.loads(text))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(
-            f"{path}: {error}. Text needs quotes, and a Windows path single ones: 'C:\\faces'."
+            f"{path} is not a TOML file: {error}. Text needs quotes, and a Windows path single ones: "
+            "'C:\\faces'."
         ) from None
+
+
+def read_site(path: Path | None) -> Site:
+    """The settings in a site file, or the defaults. Its paths count from its own folder."""
+    if path is None:
+        return Site()
+    try:
+        return Site.model_validate(site_tables(path), context={"folder": path.resolve().parent})
     except ValidationError as error:
         raise UserError("\n".join(f"{path}: {_explain(one)}" for one in error.errors())) from None

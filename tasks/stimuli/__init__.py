@@ -1,1 +1,13 @@
-"""The faces and questions that the paradigms show."""
+"""What the tasks show: questions and faces, bundled or the user's own."""
+
+import unicodedata
+
+
+def keyword(cell: str) -> str:
+    """A word such as yes or male, however typed: a Chinese keyboard gives ｙｅｓ or 是。"""
+    return unicodedata.normalize("NFKC", cell).lower().rstrip(".。")
+
+
+def stable_name(cell: str) -> str:
+    """An id that stays the same when a spreadsheet turns 007 into 7."""
+    return f"{int(cell):03d}" if cell.isdecimal() else cell

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tasks.stimuli import keyword, stable_name
 from voxcore.errors import UserError
 from voxcore.tables import read_table
 
@@ -63,15 +64,13 @@ def read_faces(path: Path, need_gender: bool = False) -> list[Face]:
     faces = []
     lines_seen: dict[tuple[str, str], int] = {}
     for line, row in table.fillna("").to_dict("index").items():
-        where, gender = f"{path}, line {line}", row.get("gender", "").lower()
+        where, gender = f"{path}, line {line}", keyword(row.get("gender", ""))
         image = _find_image(path.parent, row["file"]) if row["file"] else None
         if image is None:
             raise UserError(f"{where}: there is no image '{row['file']}' in {path.parent}.")
         if need_gender and gender not in _GENDERS:
             raise UserError(f"{where}: gender is '{gender}'. This task needs male or female.")
-        identity = row.get("identity") or image.stem
-        if identity.isdecimal():  # a spreadsheet turns 007 into 7
-            identity = f"{int(identity):03d}"
+        identity = stable_name(row.get("identity") or image.stem)
         for key in (("identity", identity), ("file", str(image))):
             if lines_seen.setdefault(key, line) != line:
                 raise UserError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tasks.stimuli import keyword, stable_name
 from voxcore.errors import UserError
 from voxcore.tables import read_table
 
@@ -51,16 +52,18 @@ def read_questions(path: Path) -> tuple[Question, ...]:
     lines_seen: dict[tuple[str, str], int] = {}
     for line, row in table.fillna("").to_dict("index").items():
         where, text = f"{path}, line {line}", " ".join(row["question"].split())
-        answer, repeats = row.get("answer", "").lower(), row.get("repeats", "")
-        if not 0 < len(text) <= MAX_CHARACTERS:
-            raise UserError(f"{where}: a question needs 1 to {MAX_CHARACTERS} characters.")
+        answer, repeats = keyword(row.get("answer", "")), row.get("repeats", "")
+        if not text:
+            raise UserError(f"{where}: the question is empty. Write one, or delete the row.")
+        if len(text) > MAX_CHARACTERS:
+            raise UserError(f"{where}: a question may have at most {MAX_CHARACTERS} characters.")
         if answer and answer not in _ANSWERS:
             raise UserError(f"{where}: the answer is '{answer}'. Write yes or no, or leave it out.")
         count = repeats.removesuffix(".0")
         if repeats and not (count.isdecimal() and 1 <= int(count) <= 100):
             raise UserError(f"{where}: repeats is '{repeats}'. Write a whole number, 1 to 100.")
         # An id made from the text survives sorting the table between questionnaire and scan.
-        name = row.get("id") or f"q{zlib.crc32(text.encode()):08x}"
+        name = stable_name(row.get("id", "")) or f"q{zlib.crc32(text.encode()):08x}"
         for key in (("question", text.lower()), ("id", name)):
             if lines_seen.setdefault(key, line) != line:
                 raise UserError(
@@ -77,10 +80,10 @@ def read_answers(path: Path) -> dict[str, str]:
         raise UserError(f"there is no table of answers at {path}.")
     table = read_table(path, required=("question_id", "response")).dropna(subset="response")
     answers = {}
-    for line, row in table.to_dict("index").items():
-        if row["response"].lower() not in _ANSWERS:
+    for line, row in table.fillna("").to_dict("index").items():
+        if (response := keyword(row["response"])) not in _ANSWERS:
             raise UserError(
                 f"{path}, line {line}: the response is '{row['response']}', not yes or no."
             )
-        answers[row["question_id"]] = _ANSWERS[row["response"].lower()]
+        answers[stable_name(row["question_id"])] = _ANSWERS[response]
     return answers

@@ -10,7 +10,7 @@ from tasks.console.wiring import KEYBOARD, PRESETS, wire
 from tasks.paradigms import get_paradigm
 from tasks.schedule import Options
 from tasks.stimuli.faces import read_faces
-from tasks.stimuli.questions import read_questions
+from tasks.stimuli.questions import read_answers, read_questions
 from voxcore.errors import UserError
 from voxloop.cli import main
 
@@ -48,7 +48,7 @@ def test_a_bad_site_file_names_the_mend(write, text, message):
 
 
 def test_a_site_file_from_notepad(write, tmp_path):
-    text = "\ufeff[Scanner]\r\nDummy-Volumes = 3\r\n[screen]\r\nmirror = 'Both'\r\n"
+    text = "\ufeff[Scanner]\r\nDummy-Volumes\xa0= 3\r\n[screen]\r\nmirror = 'Both'\r\n"
     site = read_site(
         write("site.toml", text + "[export]\ntr = 2\n[stimuli]\r\nfaces = 'pictures'\r\n")
     )
@@ -111,12 +111,20 @@ def test_a_bad_face_table_names_the_line(write, images, rows, message):
         ("Is it?,maybe,", "line 2: the answer is 'maybe'"),
         ("Is it?,yes,twice", "line 2: repeats is 'twice'"),
         ("Is it?,yes,\nis  it?,no,", "line 3 has the same question as line 2"),
-        (",yes,", "line 2: a question needs"),
+        (",yes,", "line 2: the question is empty"),
     ],
 )
 def test_a_bad_question_table_names_the_line(write, rows, message):
     with pytest.raises(UserError, match=message):
         read_questions(write("questions.csv", "question,answer,repeats\n" + rows))
+
+
+def test_questions_and_answers_keep_their_ids_through_a_spreadsheet(write):
+    clean = read_questions(write("a.csv", "id,question,answer\n002,Is it?,yes\n010,Was it?,no"))
+    saved = read_questions(write("b.csv", "id;question;answer\n2;Is it?;ｙｅｓ\n10;Was it?;否。"))
+    assert saved == clean
+    answers = read_answers(write("answers.csv", "question_id,response\n2,No.\n10,Y"))
+    assert [answers[question.id] for question in clean] == ["no", "yes"]
 
 
 def test_own_questions_can_be_personal_and_repeated(write):
