@@ -1,6 +1,7 @@
 """The `voxloop` command."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -25,6 +26,9 @@ def build_app() -> App:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, turning the faults that a user can mend into a single message."""
+    # On Windows a log or a pipe has a code page that lacks the panels' lines, and Chinese.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         build_app()(arguments)
     except (UserError, OSError) as error:

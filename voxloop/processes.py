@@ -4,14 +4,17 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
 from voxcore.errors import UserError
 
 _WINDOWS_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+_STEP_SECONDS = 0.25  # Windows ignores Ctrl-C during a wait
 
 
 def addresses_in(ready: str) -> list[str]:
@@ -39,13 +42,15 @@ class Command:
         self._reader.start()
 
     def expect(self, text: str, timeout: float = 240) -> str:
-        """The next line that contains `text`."""
-        try:
-            while (line := self._lines.get(timeout=timeout)) is not None:
+        """The next line that contains `text`, unless it falls silent for `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with suppress(Empty):
+                if (line := self._lines.get(timeout=_STEP_SECONDS)) is None:
+                    break
                 if text in line:
                     return line
-        except Empty:
-            pass
+                deadline = time.monotonic() + timeout
         raise self._failure(f"never said '{text}'")
 
     def press_enter(self) -> None:
@@ -55,9 +60,11 @@ class Command:
 
     def wait(self) -> None:
         """Wait for it to succeed."""
-        code = self.process.wait()
+        while self.process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STEP_SECONDS)
         self._reader.join(timeout=5)
-        if code:
+        if self.process.returncode:
             raise self._failure("failed")
 
     def interrupt(self) -> None:
