@@ -1,7 +1,6 @@
 """A real service on a real socket, in a thread, and what a scanner and a task would send it."""
 
 import threading
-import time
 import uuid
 from contextlib import contextmanager
 
@@ -62,13 +61,6 @@ def of_kind(service, kind):
 
 def alarms(service):
     return {alarm["code"] for alarm in of_kind(service, "alarm")} - {"low_disk", "no_volumes"}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
 
 
 def table(out, kind, name=NAME):

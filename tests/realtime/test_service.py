@@ -21,8 +21,8 @@ from tests.realtime.rig import (
     send,
     serving,
     table,
-    wait_until,
 )
+from tests.waiting import wait_until
 from voxcore.errors import UserError
 from voxcore.imaging import rigid_matrix
 from voxcore.wire import Anatomy, Event, RunEnd, Series, Trigger, Volume, encode

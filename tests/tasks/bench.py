@@ -13,13 +13,7 @@ import pandas as pd
 from Xlib import XK, X, display
 from Xlib.ext import xtest
 
-
-def wait_until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
-    return value
+from tests.waiting import wait_until
 
 
 def table(path):

@@ -26,9 +26,9 @@ from tests.tasks.bench import (
     act_out,
     send_pulses,
     table,
-    wait_until,
     x_server,
 )
+from tests.waiting import wait_until
 from voxcore.errors import UserError
 from voxcore.wire import Receiver
 
