@@ -5,10 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from voxcore.errors import UserError
 from voxcore.files import write_atomically
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 MAX_BYTES = 100_000_000
 _HEADER_SEARCH_LINES = 30
 _MISSING = {"", "n/a", "#n/a", "nan"}
+_GUARD = re.compile(r"^'(?=[=+@-].)")  # what `_cell` puts before text that looks like a formula
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
@@ -46,13 +49,13 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     try:
         for cells in reader:
             line = start + 1 + reader.line_num
-            cells = [cell.strip() for cell in cells]
+            cells = [_GUARD.sub("", cell.strip().strip("\0")) for cell in cells]
             if any(cells[len(columns) :]):
                 raise UserError(
                     f"{path}, line {line}: {len(cells)} cells under {len(columns)} column names. "
                     f"Put quotes round any text that contains {separator!r}."
                 )
-            if any(cells):
+            if any(cells) and cells[0] != "```":  # the end of a table pasted from Markdown
                 padded = (cells + [""] * len(columns))[: len(columns)]
                 rows[line] = [None if cell.lower() in _MISSING else cell for cell in padded]
     except csv.Error as error:
@@ -88,9 +91,12 @@ def numbers(table: pd.DataFrame, column: str, path: Path) -> np.ndarray:
     import numpy as np
 
     values = np.full(len(table), np.nan)
+    has_points = any("." in cell for cell in table[column] if isinstance(cell, str))
     for position, (line, cell) in enumerate(table[column].items()):
         if isinstance(cell, str):
             try:
+                if has_points and _THOUSANDS.fullmatch(cell):
+                    raise ValueError  # its comma may be either kind
                 values[position] = float(unicodedata.normalize("NFKC", cell).replace(",", "."))
             except ValueError:
                 raise UserError(
@@ -126,26 +132,3 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     """Write a whole TSV file at once."""
     cells = table.astype(object).where(table.notna(), None)
     write_records(path, list(table.columns), cells.to_dict("records"))
-
-
-class TableLog:
-    """A new TSV file whose rows are each handed to the operating system as they come."""
-
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.path = path
-        self.columns = tuple(columns)
-        self.file = path.open("xb", buffering=0)
-        self.file.write(format_rows([self.columns]).encode())
-
-    def append(self, record: Mapping[str, Any]) -> None:
-        self.file.write(format_rows([map(record.get, self.columns)]).encode())
-
-    def close(self) -> None:
-        self.file.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxcore.bids.images import open_image, read_voxels
+from voxcore.bids.images import open_image, read_voxels, stream_volumes
 from voxcore.bids.layout import read_json
 from voxcore.bids.names import RunName
-from voxcore.bids.single import open_run, stream_volumes
+from voxcore.bids.single import open_run
 from voxcore.errors import UserError
 from voxcore.wire import Series
 

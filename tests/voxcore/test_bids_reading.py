@@ -7,6 +7,7 @@ import pytest
 from voxcore.bids import find_runs, read_events, read_participants
 from voxcore.bids.events import match_labels
 from voxcore.errors import UserError
+from voxcore.tables import write_records
 
 EVENTS = "onset\tduration\ttrial_type\n2\t1\ta\n"
 FUNC = "sub-01/func/sub-01_task-x"
@@ -174,3 +175,34 @@ def test_participants(tmp_path):
     put(tmp_path, "participants.tsv", "participant_id\tage\nsub-01\t23\n01\t4\n")
     with pytest.raises(UserError, match="line 3: sub-01 is listed twice"):
         read_participants(tmp_path)
+
+
+def test_a_spare_copy_of_the_events_is_not_taken_for_them(root):
+    put(root, f"{FUNC}_bold.nii.gz")
+    own = put(root, f"{FUNC}_events.tsv", EVENTS)
+    put(root, f"{FUNC}_old_events.tsv", EVENTS)
+    put(root, "sub-01/func/old_bold.json", {"RepetitionTime": 3})
+    assert [(run.events_path, run.tr) for run in find_runs(root)] == [(own, 2)]
+
+
+def test_the_header_gives_the_slice_axis_where_the_sidecar_does_not(root):
+    image = nib.load(path := put(root, f"{FUNC}_bold.nii.gz"))
+    image.header.set_dim_info(slice=1)
+    image.to_filename(path)
+    put(root, f"{FUNC}_bold.json", {"SliceTiming": [0, 0.5, 1, 1.5]})
+    assert find_runs(root)[0].slice_axis == 1
+
+
+def test_labels_that_look_like_formulas_are_read_as_they_were_written(tmp_path):
+    rows = [{"onset": 1, "duration": 1, "trial_type": label} for label in ("+ve", "-ve", "'tis")]
+    write_records(path := tmp_path / "events.tsv", list(rows[0]), rows)
+    assert "'+ve" in path.read_text("utf-8")
+    assert read_events(path).to_dict("records") == rows
+
+
+def test_a_comma_among_decimal_points_is_not_guessed_at(tmp_path):
+    path = put(tmp_path, "events.tsv", "```\nonset\tduration\n998.5\t1\n1002\t1\n```\n")
+    assert list(read_events(path)["onset"]) == [998.5, 1002]
+    put(tmp_path, "events.tsv", "onset\tduration\n998.5\t1\n1,002\t1\n")
+    with pytest.raises(UserError, match="line 3: onset is '1,002'"):
+        read_events(path)

@@ -4,19 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import nibabel as nib
-import numpy as np
-
-from voxcore.bids.images import open_image
-from voxcore.bids.layout import Entities, File, Layout, read_json
+from voxcore.bids.assemble import assemble_run
+from voxcore.bids.layout import File, Layout
 from voxcore.bids.names import RunName
 from voxcore.bids.run import Run
 from voxcore.errors import UserError, suggest
 
 _PREFERRED_SPACES = ("MNI152NLin2009cAsym", "MNI", "T1w", "native")
-_SECONDS = {"msec": 1e-3, "usec": 1e-6}
 
 
 def find_runs(
@@ -42,17 +37,13 @@ def find_runs(
     if subjects is not None:
         files = _keep(files, "sub", [label.removeprefix("sub-") for label in subjects], root)
     files = _one_space(files)
-    raw = (
-        Layout(Path(raw_root).absolute())
-        if raw_root
-        else layout.source()
-        if _space(files[0])
-        else None
-    )
+    raw = Layout(Path(raw_root).absolute()) if raw_root else None
+    if raw is None and files[0].space:
+        raw = layout.source()
 
     by_name: dict[RunName, list[File]] = defaultdict(list)
     for file in files:
-        by_name[_name(file)].append(file)
+        by_name[file.run_name].append(file)
     takes: dict[RunName, list[RunName]] = defaultdict(list)
     for name in sorted(by_name, key=_order):
         takes[replace(name, take=1)].append(name)
@@ -68,7 +59,7 @@ def find_runs(
         ]
         if not completed:
             notes.append(f"{chosen.stem} did not end normally; what was recorded is used.")
-        runs.append(_run(chosen, by_name[chosen], layout, raw, notes))
+        runs.append(assemble_run(by_name[chosen], layout, raw, notes))
     return runs
 
 
@@ -86,7 +77,7 @@ def absent_runs(root: Path | str, runs: Sequence[Run]) -> list[RunName]:
         for file in layout.listing(folder):
             whose = file.entities.get("sub"), file.entities.get("task")
             if file.ending == "events.tsv" and whose in wanted and "run" in file.entities:
-                expected.add(replace(_name(file), take=1))
+                expected.add(replace(file.run_name, take=1))
     used = {(name.subject, name.session, name.task, name.run) for name in present}
     return sorted(
         (n for n in expected if (n.subject, n.session, n.task, n.run) not in used), key=_order
@@ -98,14 +89,10 @@ def _order(name: RunName) -> tuple:
     return (name.subject, session, name.task, name.run or 0, name.acquisition or "", name.take)
 
 
-def _space(file: File) -> str | None:
-    return file.entities.get("space", "native" if "desc" in file.entities else None)
-
-
 def _grid(file: File) -> str:
     """The space with its cohort and resolution, spelt as in fMRIPrep's --output-spaces."""
     extras = [f":{key}-{file.entities[key]}" for key in ("cohort", "res") if key in file.entities]
-    return (_space(file) or "raw") + "".join(extras)
+    return (file.space or "raw") + "".join(extras)
 
 
 def _in_space(file: File, space: str) -> bool:
@@ -152,7 +139,7 @@ def _one_space(files: list[File]) -> list[File]:
     """Keep one version of every run, the same for all."""
 
     def rank(file: File) -> tuple:
-        space = _space(file)
+        space = file.space
         likes = [not (space or "").startswith(start) for start in _PREFERRED_SPACES]
         description = file.entities.get("desc", "preproc")
         return (space is not None, description != "preproc", likes, _grid(file), description)
@@ -160,17 +147,8 @@ def _one_space(files: list[File]) -> list[File]:
     best = min(map(rank, files))
     kept = [file for file in files if rank(file) == best]
     # fMRIPrep may write single echoes beside their combination.
-    combined = {_name(file) for file in kept if "echo" not in file.entities}
-    return [file for file in kept if "echo" not in file.entities or _name(file) not in combined]
-
-
-def _name(file: File) -> RunName:
-    entities = file.entities
-    # Entities that RunName lacks still tell runs apart, so they join the acquisition label.
-    acquisition = "".join(key + entities[key] for key in ("ce", "rec", "dir") if key in entities)
-    labels = entities | {"acq": acquisition + entities.get("acq", "")}
-    pairs = [f"{k}-{labels[k]}" for k in ("sub", "ses", "task", "acq", "run") if labels.get(k)]
-    return RunName.parse("_".join(pairs) + "_bold.nii.gz")
+    combined = {file.run_name for file in kept if "echo" not in file.entities}
+    return [file for file in kept if "echo" not in file.entities or file.run_name not in combined]
 
 
 def _completed(file: File, layout: Layout) -> bool:
@@ -178,123 +156,3 @@ def _completed(file: File, layout: Layout) -> bool:
         layout.sidecar(file.entities, suffix).get("Completed", True)
         for suffix in ("bold", "events")
     )
-
-
-def _own(paths: list[Path], entities: Entities) -> Path | None:
-    """The most specific file, unless it belongs to another take of the run."""
-    for path in reversed(paths):
-        theirs = File.parse(path).entities
-        if "sub" not in theirs or "take" not in entities.get("acq", "") or "acq" in theirs:
-            return path
-    return None
-
-
-def _run(
-    name: RunName, files: list[File], layout: Layout, raw: Layout | None, notes: list[str]
-) -> Run:
-    file, entities = files[0], files[0].entities
-    if len({each.entities.get("echo") for each in files}) < len(files):
-        raise UserError(f"{file.path} and {files[1].path.name} name the same run. Remove one.")
-    layouts = [raw, layout] if raw else [layout]
-    sidecar: dict[str, Any] = {}
-    for each in layouts:
-        sidecar |= each.sidecar(entities, "bold")
-    image = open_image(file.path)
-    if image.ndim != 4:
-        raise UserError(f"{file.path} has shape {image.shape}, but a run needs four dimensions.")
-
-    echoes = [(f.path, layout.sidecar(f.entities, "bold").get("EchoTime", 0)) for f in files]
-    if len(files) > 1 and not all(echo_time for _, echo_time in echoes):
-        raise UserError(f"{file.path}: add EchoTime to each echo's sidecar, to combine them.")
-    events = [path for each in layouts for path in each.inherited(entities, "events.tsv")]
-    confounds = layout.inherited(
-        entities | {"desc": "confounds"}, "timeseries.tsv", "regressors.tsv"
-    )
-    masks = layout.inherited(entities | {"desc": "brain"}, "mask.nii.gz", "mask.nii")
-    masks = [
-        path for path in masks if File.parse(path).entities.get("space") == entities.get("space")
-    ]
-    tr = _repetition_time(file.path, image, sidecar, notes)
-    _check_slice_timing(file.path, sidecar, tr)
-    events_path = _own(events, entities)
-    delay = _events_delay(events_path, sidecar, notes)
-    return Run(
-        name=name,
-        path=file.path,
-        tr=tr,
-        shape=image.shape,
-        affine=image.affine,
-        sidecar=sidecar,
-        space=_space(file),
-        simulated=bool(sidecar.get("Simulated") or layout.description.get("Simulated")),
-        events_path=events_path,
-        confounds_path=_own(confounds, entities),
-        mask_path=_own(masks, entities),
-        t1=_anatomy(layouts, entities),
-        echoes=tuple(echoes) if len(files) > 1 else (),
-        events_delay=delay,
-        notes=tuple(notes),
-    )
-
-
-def _events_delay(path: Path | None, sidecar: dict[str, Any], notes: list[str]) -> float:
-    """The service may find that a task began late, but never changes the console's own file."""
-    delay = sidecar.get("TaskStartedAt")
-    if path is None or not delay or "OnsetsShiftedBy" in read_json(path.with_suffix(".json")):
-        return 0.0
-    if not isinstance(delay, int | float):
-        raise UserError(f"{path}: its run's TaskStartedAt is {delay!r}, not a number of seconds.")
-    notes.append(
-        f"{path.name}: the task began {delay:g} s after the scan; that is added to onsets."
-    )
-    return float(delay)
-
-
-def _anatomy(layouts: list[Layout], entities: Entities) -> Path | None:
-    """The person's T1, from the same day if there is one."""
-    files = [
-        file
-        for layout in layouts
-        for file in layout.images("anat", "T1w", entities["sub"])
-        if "space" not in file.entities
-    ]
-    files.sort(key=lambda file: file.entities.get("ses") != entities.get("ses"))
-    return files[0].path if files else None
-
-
-def _repetition_time(
-    path: Path, image: nib.Nifti1Image, sidecar: dict[str, Any], notes: list[str]
-) -> float:
-    unit = image.header.get_xyzt_units()[1]
-    header = float(image.header.get_zooms()[3]) * _SECONDS.get(unit, 1.0)
-    unset = header in (0.0, 1.0)  # what tools write when they don't know
-    stated = sidecar.get("RepetitionTime")
-    if stated is None:
-        if unset or unit == "unknown" or header > 30 or "VolumeTiming" in sidecar:
-            raise UserError(f'{path} has no TR. Add "RepetitionTime", in seconds, to its sidecar.')
-        notes.append(f"{path.name} has no RepetitionTime; its header's {header:g} s is used.")
-        return round(header, 6)
-    if not isinstance(stated, int | float) or not 0 < stated <= 30:
-        raise UserError(f"{path}: RepetitionTime is {stated!r}, but must be a number of seconds.")
-    if not np.isclose([header, header / 1000], stated, rtol=1e-3).any():
-        if not unset:
-            raise UserError(
-                f"{path}: the header's TR is {header:g} s, but the sidecar's RepetitionTime is "
-                f"{stated:g} s. Check the scan protocol and correct the one that is wrong."
-            )
-        notes.append(
-            f"{path.name}: the header's TR of {header:g} s is taken for a placeholder, and the "
-            f"sidecar's {stated:g} s is used."
-        )
-    return float(stated)
-
-
-def _check_slice_timing(path: Path, sidecar: dict[str, Any], tr: float) -> None:
-    times = sidecar.get("SliceTiming") or []
-    if not isinstance(times, list) or not all(
-        isinstance(time, int | float) and 0 <= time <= tr for time in times
-    ):
-        raise UserError(
-            f"{path}: SliceTiming must list seconds between 0 and the TR of {tr:g} s. Correct the "
-            "sidecar; milliseconds are a common cause."
-        )

@@ -11,7 +11,7 @@ import pandas as pd
 from voxcore.errors import UserError, suggest
 from voxcore.tables import numbers, read_table
 
-_NOT_PEOPLE = ("total", "sum", "mean", "average", "```")  # rows that a pasted table may end in
+_NOT_PEOPLE = ("total", "sum", "mean", "average")  # rows that a spreadsheet may end in
 
 
 def _with_numbers(table: pd.DataFrame, path: Path, keep: Sequence[str]) -> pd.DataFrame:

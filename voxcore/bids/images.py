@@ -73,3 +73,20 @@ def read_voxels(path: Path | str, mask: np.ndarray | None = None) -> np.ndarray:
         values *= stored.slope
         values += stored.inter
     return values
+
+
+def stream_volumes(path: Path) -> Iterator[np.ndarray]:
+    """Each volume of a 4D file in turn: as stored, or as float32 if the file is scaled."""
+    stored = open_image(path).dataobj
+    assert isinstance(stored, nib.arrayproxy.ArrayProxy)
+    shape, size = stored.shape[:3], int(np.prod(stored.shape[:3])) * stored.dtype.itemsize
+    with _reading(path), igzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        file.read(stored.offset)
+        for index in range(stored.shape[3]):
+            if len(content := file.read(size)) < size:
+                raise EOFError(f"it ends within volume {index}")
+            volume = np.frombuffer(content, stored.dtype).reshape(shape, order="F")
+            if (stored.slope, stored.inter) != (1, 0) or stored.dtype.itemsize > 4:
+                volume = volume.astype(np.float32) * np.float32(stored.slope)
+                volume += np.float32(stored.inter)
+            yield volume

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from voxcore.bids.names import RunName
 from voxcore.errors import UserError
 
 Entities = dict[str, str]
@@ -20,11 +21,26 @@ class File:
     @classmethod
     def parse(cls, path: Path) -> "File":
         *pairs, ending = path.name.split("_")
-        entities = dict(pair.split("-", 1) for pair in pairs if "-" in pair)
+        # A bare word counts as an entity, or "…_old_events.tsv" would apply to the run as well.
+        entities = dict(pair.partition("-")[::2] for pair in pairs)
         for key in ("run", "echo", "res"):  # run-1 is run-01
             if entities.get(key, "").isdecimal():
                 entities[key] = str(int(entities[key]))
         return cls(path, entities, ending)
+
+    @property
+    def space(self) -> str | None:
+        """None if it is raw, and "native" for a derivative on the scanner's grid."""
+        return self.entities.get("space", "native" if "desc" in self.entities else None)
+
+    @property
+    def run_name(self) -> RunName:
+        entities = self.entities
+        # Entities that RunName lacks still tell runs apart, so they join the acquisition label.
+        others = "".join(key + entities[key] for key in ("ce", "rec", "dir") if key in entities)
+        labels = entities | {"acq": others + entities.get("acq", "")}
+        pairs = [f"{k}-{labels[k]}" for k in ("sub", "ses", "task", "acq", "run") if labels.get(k)]
+        return RunName.parse("_".join(pairs) + "_bold.nii.gz")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -19,12 +19,6 @@ def check_label(kind: str, label: str) -> str:
     return label
 
 
-def entities(filename: str) -> dict[str, str]:
-    """The key-value pairs in a BIDS file name."""
-    pairs = (part.partition("-") for part in filename.partition(".")[0].split("_"))
-    return {key: value for key, dash, value in pairs if dash}
-
-
 @dataclass(frozen=True)
 class RunName:
     """One take of one run. A repeat is named `acq-take2`, so it never replaces the first."""
@@ -45,7 +39,7 @@ class RunName:
 
     @classmethod
     def parse(cls, filename: str) -> Self:
-        found = entities(filename)
+        found = dict(re.findall(r"([^_-]+)-([^_]*)", filename.partition(".")[0]))
         if "sub" not in found or "task" not in found or not found.get("run", "1").isdecimal():
             raise UserError(
                 f"{filename} is not named as a BIDS run, like sub-01_task-faces_run-01_bold.nii.gz."

@@ -1,14 +1,8 @@
 """One run given by its file, inside a BIDS folder or not."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-import nibabel as nib
-import numpy as np
-from isal import igzip
-
-from voxcore.bids.dataset import _name, _run, _space
-from voxcore.bids.images import _reading, open_image
+from voxcore.bids.assemble import assemble_run
 from voxcore.bids.layout import Entities, File, Layout
 from voxcore.bids.run import Run
 from voxcore.errors import UserError
@@ -29,9 +23,7 @@ class _Around(Layout):
         beside = [
             file.path
             for file in sorted(self.listing(folder), key=lambda file: len(file.entities))
-            if file.ending in endings
-            and file.entities.items() <= entities.items()
-            and (file.entities or file.path.name == file.ending)
+            if file.ending in endings and file.entities.items() <= entities.items()
         ]
         if "sub" not in File.parse(self._path).entities:
             names = {
@@ -58,22 +50,5 @@ def open_run(path: Path) -> Run:
             and "echo" in file.entities
             and file.entities | {"echo": own.entities["echo"]} == own.entities
         ]
-    raw = layout.source() if _space(own) else None
-    return _run(_name(files[0]), files, layout, raw, [])
-
-
-def stream_volumes(path: Path) -> Iterator[np.ndarray]:
-    """Each volume of a 4D file in turn: as stored, or as float32 if the file is scaled."""
-    stored = open_image(path).dataobj
-    assert isinstance(stored, nib.arrayproxy.ArrayProxy)
-    shape, size = stored.shape[:3], int(np.prod(stored.shape[:3])) * stored.dtype.itemsize
-    with _reading(path), igzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        file.read(stored.offset)
-        for index in range(stored.shape[3]):
-            if len(content := file.read(size)) < size:
-                raise EOFError(f"it ends within volume {index}")
-            volume = np.frombuffer(content, stored.dtype).reshape(shape, order="F")
-            if (stored.slope, stored.inter) != (1, 0) or stored.dtype.itemsize > 4:
-                volume = volume.astype(np.float32) * np.float32(stored.slope)
-                volume += np.float32(stored.inter)
-            yield volume
+    raw = layout.source() if own.space else None
+    return assemble_run(files, layout, raw, [])
