@@ -15,7 +15,7 @@ from benchmarks.glmnet_peer import brain_like
 from benchmarks.harness import Row, show
 from offline_analysis.cache import Cache
 from offline_analysis.jobs import Workers
-from offline_analysis.studies.masks import common_mask
+from offline_analysis.masks import common_mask
 from offline_analysis.studies.suitcase.betas import person_betas
 from offline_analysis.studies.suitcase.options import SuitcaseOptions
 from offline_analysis.studies.suitcase.procedures import Validator

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from offline_analysis.jobs import Workers
+from voxcore.files import atomic_file
 
 Arrays = dict[str, np.ndarray]
 Item = TypeVar("Item")
@@ -61,7 +61,8 @@ def _pieces(value: Any) -> Iterator[bytes]:
         for element in value:
             yield from _pieces(element)
     elif dataclasses.is_dataclass(value):
-        yield from _pieces({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+        fields = [field.name for field in dataclasses.fields(value) if field.compare]
+        yield from _pieces({name: getattr(value, name) for name in fields})
     else:
         raise TypeError(f"cannot fingerprint a {type(value).__name__}")
 
@@ -124,9 +125,6 @@ def _read(path: Path | None) -> Arrays | None:
 def _write(path: Path | None, values: Mapping[str, Any]) -> Arrays:
     arrays = {name: np.asarray(value) for name, value in values.items()}
     if path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.part")
-        with unfinished.open("wb") as file:
+        with atomic_file(path) as file:
             np.savez(file, allow_pickle=False, **arrays)
-        unfinished.replace(path)
     return arrays

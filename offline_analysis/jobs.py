@@ -42,6 +42,11 @@ class Workers:
         if self.jobs is not None and self.jobs < 1 and self.jobs != -1:
             raise UserError(f"--jobs is {self.jobs}. Give 1 or more, or omit it to use all cores.")
 
+    @property
+    def cores(self) -> int:
+        """How many jobs run at once on this computer."""
+        return joblib.cpu_count() if self.jobs is None or self.jobs == -1 else self.jobs
+
     def map(
         self,
         function: Callable[[Item], Result],
@@ -70,13 +75,16 @@ class Workers:
         return results
 
     def _here(self, function: Callable, items: list, threads: bool) -> Iterator[tuple[int, Any]]:
-        count = joblib.cpu_count() if self.jobs in (None, -1) else self.jobs
         config = (
             {"backend": "threading"} if threads else {"backend": "loky", "inner_max_num_threads": 1}
         )
-        with threadpool_limits(1), joblib.parallel_config(**config):
+        with threadpool_limits(1), joblib.parallel_config(**config), warnings.catch_warnings():
+            # loky replaces a worker that is idle or has grown, between jobs, so nothing is lost.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs")
             parallel = joblib.Parallel(
-                count if len(items) > 1 else 1, return_as="generator_unordered", max_nbytes=None
+                self.cores if len(items) > 1 else 1,
+                return_as="generator_unordered",
+                max_nbytes=None,
             )
             try:
                 yield from parallel(

@@ -1,6 +1,7 @@
 """The chance that a planned study detects its effect, from many simulated cohorts."""
 
 import itertools
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,16 +14,21 @@ from scipy.stats import binomtest
 
 from offline_analysis.cache import Arrays, Cache
 from offline_analysis.decoding import decode
+from offline_analysis.inference import ALPHA
 from offline_analysis.jobs import Workers
-from offline_analysis.studies.runner import analyze
+from offline_analysis.studies.runner import unbiased_results
 from scanner_sim import Participant, write_cohort
+from tasks.paradigm import Paradigm
 from tasks.paradigms import get_paradigm
 from tasks.schedule import Options
+from voxcore import atlas
 from voxcore.errors import UserError
-from voxcore.report import PALETTE, Report, new_figure
+from voxcore.report import CHANCE_LINE, PALETTE, Report, new_figure, png
 from voxcore.tables import write_table
 
-ALPHA = 0.05
+COARSER = 2  # than the paper's voxels, by default: an eighth as many, and much the same power
+# CPU seconds to simulate and analyse one volume, and each voxel of its grid, on a 2020s core
+_VOLUME_SECONDS, _VOXEL_SECONDS = 6e-4, 3.5e-8
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,12 @@ class Headline:
     analysis: str
     rows: Mapping[str, str]  # where several match, they are corrected for each other already
     design: Mapping[str, str] = field(default_factory=dict)
+    fewest: int = 2  # people
 
 
 _HEADLINES = {
     "suitcase": Headline(
-        "no-occipital", {"measure": "auc", "group": "search-first"}, {"order": "search-first"}
+        "no-occipital", {"measure": "auc", "group": "search-first"}, {"order": "search-first"}, 4
     ),
     "faces": Headline("hit-vs-cr", {"measure": "auc"}),
     "faces-implicit": Headline("explicit", {"measure": "auc"}),
@@ -54,7 +61,7 @@ class Cohort:
     runs: int
     sizes: tuple[int, ...]
     seed: int
-    resolution: float | None
+    resolution: float
     permutations: int
     headline: Headline | None  # None: `decode` with the paradigm's preset
 
@@ -70,7 +77,7 @@ def power(
     effects: Sequence[float] = (1.0,),
     subjects: Sequence[int] = (),
     runs: Sequence[int] = (),
-    cohorts: int = 40,
+    cohorts: int = 20,
     *,
     analysis: str | None = None,
     resolution: float | None = None,
@@ -80,7 +87,8 @@ def power(
 ) -> pd.DataFrame:
     """Write power.tsv, power.png and report.html, and return the table.
 
-    People and runs default to the paper's. Finished cohorts are kept, so more can be added later.
+    People default to a quarter, half and all of the paper's, and runs to the paper's. Finished
+    cohorts are kept, so more can be added later.
     """
     paradigm = get_paradigm(study)
     headline = _HEADLINES.get(paradigm.name)
@@ -88,8 +96,8 @@ def power(
         if headline is None:
             raise UserError(f"{paradigm.name} has no analyses of its own. Leave out --analysis.")
         headline = replace(headline, analysis=analysis)
-    groups = 2 if headline and headline.design else 1
-    sizes = tuple(sorted(set(subjects or [paradigm.participants // groups])))
+    sizes = tuple(sorted(set(subjects or _usual_sizes(paradigm, headline))))
+    resolution = COARSER * paradigm.acquisition.mni_mm if resolution is None else resolution
     lengths = sorted(set(runs or [len(Participant(paradigm).plan.runs)]))
     if not 1 <= cohorts <= 10_000 or sizes[0] < 1 or not 1 <= lengths[0] <= lengths[-1] <= 100:
         raise UserError("Give 1 to 10,000 --cohorts, 1 or more --subjects, and 1 to 100 --runs.")
@@ -99,14 +107,17 @@ def power(
         Cohort(paradigm.name, effect, length, sizes, seed + k, resolution, permutations, headline)
         for k, effect, length in itertools.product(range(cohorts), sorted(set(effects)), lengths)
     ]
+    workers = workers or Workers()
+    seconds = sum(map(_seconds, planned[: len(planned) // cohorts])) * cohorts
+    if not workers.quiet:
+        print(_forecast(len(planned), seconds, workers), file=sys.stderr)
     scratch = out.absolute() / "work"
     scratch.mkdir(parents=True, exist_ok=True)
     job = partial(_p_values, scratch=scratch)
-    found = Cache(scratch).map(workers or Workers(), "power", job, planned, None, "Cohorts")
-    tests = pd.DataFrame(
-        {"effect": each.effect, "runs": each.runs, "subjects": size, "p": p, "why": why}
+    found = Cache(scratch).map(workers, "power", job, planned, None, "Cohorts")
+    tests = pd.concat(
+        pd.DataFrame({"effect": each.effect, "runs": each.runs, "subjects": sizes, **arrays})
         for each, arrays in zip(planned, found, strict=True)
-        for size, p, why in zip(sizes, arrays["p"], arrays["why"], strict=True)
     )
     if tests["p"].isna().all():
         raise UserError(f"No cohort of this size could be analysed. {tests['why'].iloc[-1]}")
@@ -115,10 +126,34 @@ def power(
     return table
 
 
+def _usual_sizes(paradigm: Paradigm, headline: Headline | None) -> list[int]:
+    people = paradigm.participants // (2 if headline and headline.design else 1)
+    return [max(round(people / part), headline.fewest if headline else 1) for part in (4, 2, 1)]
+
+
+def _seconds(cohort: Cohort) -> float:
+    """Roughly the CPU time that a cohort takes. A design that can't be simulated is refused."""
+    paradigm, mm = get_paradigm(cohort.study), cohort.resolution
+    person = Participant(paradigm, "01", cohort.seed, cohort.effect, "mni", mm, cohort.options)
+    volumes = cohort.sizes[-1] * sum(run.volumes for run in person.plan.runs)
+    return volumes * (_VOLUME_SECONDS + _VOXEL_SECONDS * float(np.prod(atlas.mni_grid(mm)[0])))
+
+
+def _forecast(cohorts: int, seconds: float, workers: Workers) -> str:
+    cores = 1 if workers.scheduler else min(workers.cores, cohorts)
+    minutes = max(1, round(seconds / cores / 60))
+    time = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.0f} hours"
+    where = "one core" if cores == 1 else f"{cores} cores"
+    return (
+        f"This takes roughly {time} on {where}. Finished cohorts are kept, so you can "
+        "stop, and give a smaller --cohorts to see what there is."
+    )
+
+
 def _p_values(cohort: Cohort, scratch: Path) -> Arrays:
-    """The headline's p-value at each size; NaN, with the reason, where it can't be had."""
+    """The headline's value and p at each size; NaN, with the reason, where it can't be had."""
     labels = [f"{number:02d}" for number in range(1, cohort.sizes[-1] + 1)]
-    p_values, reasons = [], []
+    tests = []
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         bids = write_cohort(
             *(cohort.study, Path(folder, "bids"), labels, cohort.seed, cohort.effect),
@@ -129,46 +164,41 @@ def _p_values(cohort: Cohort, scratch: Path) -> Arrays:
         )
         for size in cohort.sizes:
             try:
-                p, why = _test(cohort, bids, Path(folder, "results"), labels[:size]), ""
+                tests.append((*_test(cohort, bids, Path(folder, "results"), labels[:size]), ""))
             except UserError as error:
-                p, why = np.nan, str(error)
-            p_values.append(p)
-            reasons.append(why)
-    return {"p": np.array(p_values, float), "why": np.array(reasons)}
+                tests.append((np.nan, np.nan, str(error)))
+    values, p_values, reasons = zip(*tests, strict=True)
+    return {"value": np.array(values), "p": np.array(p_values, float), "why": np.array(reasons)}
 
 
-def _test(cohort: Cohort, bids: Path, out: Path, people: list[str]) -> float | None:
-    alone, headline = Workers(1, quiet=True), cohort.headline
-    if headline is None:
-        preset = get_paradigm(cohort.study).preset
+def _test(cohort: Cohort, bids: Path, out: Path, people: list[str]) -> tuple[float, float | None]:
+    if (headline := cohort.headline) is None:
+        preset, alone = get_paradigm(cohort.study).preset, Workers(1, quiet=True)
         question = {key: value for key, value in asdict(preset).items() if value}
-        return decode(
+        result = decode(
             bids, workers=alone, subjects=people, permutations=cohort.permutations, **question
-        ).p_value
-    results = analyze(
-        *(cohort.study, bids, out),
-        only=[headline.analysis],
-        quick=True,
-        subjects=people,
-        workers=alone,
-        settings={"permutations": cohort.permutations, "seed": cohort.seed},
-    )
-    for column, value in {"method": "unbiased", **headline.rows}.items():
+        )
+        return result.accuracy, result.p_value
+    settings = {"permutations": cohort.permutations, "seed": cohort.seed}
+    results = unbiased_results(cohort.study, headline.analysis, bids, out, people, settings)
+    for column, value in headline.rows.items():
         results = results[results[column] == value]
     if results["p_value"].isna().all():
         raise UserError(f"{headline.analysis} gave no p-value for {dict(headline.rows)}.")
-    return float(results["p_value"].min())
+    return float(results["value"].sum()), float(results["p_value"].min())
 
 
 def _rates(tests: pd.DataFrame) -> pd.DataFrame:
     """A cohort that can't be analysed counts as a failure to detect, as it would in life."""
     rows = []
-    for (effect, runs, subjects), p in tests.groupby(["effect", "runs", "subjects"])["p"]:
+    for (effect, runs, subjects), own in tests.groupby(["effect", "runs", "subjects"]):
+        p = own["p"]
         detected = int((p <= ALPHA).sum())
         low, high = binomtest(detected, len(p)).proportion_ci(method="wilson")
         rows.append(
             {"effect": effect, "runs": runs, "subjects": subjects, "power": detected / len(p)}
             | {"ci_low": low, "ci_high": high, "cohorts": len(p), "not_analysed": p.isna().sum()}
+            | {"mean_value": own["value"].mean()}
         )
     return pd.DataFrame(rows)
 
@@ -179,19 +209,28 @@ def _write(out: Path, table: pd.DataFrame, tests: pd.DataFrame, first: Cohort) -
     across = max(titles, key=lambda column: table[column].nunique())
     others = [column for column in titles if column != across]
     figure, axes = new_figure(size=(7.5, 4))
-    for place, (values, line) in enumerate(table.groupby(others)):
+    lines = table.groupby(others)
+    # Lines stand slightly apart, or their bars would hide each other.
+    shifts = 0.012 * np.ptp(table[across]) * (np.arange(len(lines)) - (len(lines) - 1) / 2)
+    for place, (values, line) in enumerate(lines):
         label = ", ".join(f"{titles[c].lower()} {v:g}" for c, v in zip(others, values, strict=True))
         colour = PALETTE[place % len(PALETTE)]
         spread = np.abs(line[["ci_low", "ci_high"]].T - line["power"]).to_numpy()
         axes.errorbar(
-            line[across], line["power"], spread, fmt="o-", c=colour, capsize=4, label=label
+            line[across] + shifts[place],
+            line["power"],
+            spread,
+            fmt="o-",
+            c=colour,
+            capsize=4,
+            label=label,
         )
     for level in (ALPHA, 0.8):
-        axes.axhline(level, c="0.7", lw=1, ls=":")
+        axes.axhline(level, **CHANCE_LINE)
     axes.set(xlabel=titles[across], ylabel="Chance of detection", ylim=(-0.03, 1.03))
     axes.set(xticks=table[across].unique(), title=f"{first.study}, simulated")
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    figure.savefig(out / "power.png", dpi=130)
+    (out / "power.png").write_bytes(picture := png(figure))
 
     test = f"the unbiased {first.headline.analysis}" if first.headline else "decoding its preset"
     settings = {key: getattr(first, key) for key in ("seed", "resolution", "permutations")}
@@ -200,9 +239,13 @@ def _write(out: Path, table: pd.DataFrame, tests: pd.DataFrame, first: Cohort) -
     )
     report.warn("An effect of 1 is set from a published result, and those tend to be too large.")
     section = report.section("Chance of detection")
-    section.figure(figure, "Bars are 95% Wilson intervals. The dotted lines mark 5% and 80%.")
-    section.table(table)
+    section.figure(picture, "Bars are 95% Wilson intervals. The dashed lines mark 5% and 80%.")
+    measure = first.headline.rows["measure"] if first.headline else "accuracy"
+    section.table(table, f"The mean value is that of `{measure}`, over the cohorts.")
     for why, count in tests.loc[tests["why"] != "", "why"].value_counts().items():
         report.exclude(f"{count} analyses", why)
-    report.method("Each cohort was simulated anew in MNI space; smaller ones are its first people.")
+    report.method(
+        f"Each cohort was simulated anew in MNI space, in voxels of {first.resolution:g} mm; "
+        "smaller ones are its first people."
+    )
     report.write(out / "report.html")

@@ -14,12 +14,13 @@ from offline_analysis.decoding.classify import Problem, candidate_models, model_
 from offline_analysis.decoding.folds import Folds, make_folds, relabel
 from offline_analysis.decoding.result import Decoded, Result
 from offline_analysis.decoding.samples import Sample, load_samples, prepare, resolve
-from offline_analysis.decoding.settings import MOTION, Settings
-from offline_analysis.decoding.trials import Notes, choose_runs
+from offline_analysis.decoding.settings import Settings
+from offline_analysis.decoding.trials import choose_runs
 from offline_analysis.jobs import Workers
 from voxcore.bids import Run
 from voxcore.errors import UserError
-from voxcore.report import Report
+from voxcore.imaging.motion import MOTION_COLUMNS
+from voxcore.report import Notes
 
 PEOPLE_AT_ONCE = 8  # bounds memory, and leaves enough jobs for many workers
 MOST_TRIALS = 20_000  # in one model; its Gram matrix is then 3 GB
@@ -38,30 +39,31 @@ def decode(
     `out/work` for the next call.
     """
     settings, bids = Settings(**options), Path(bids).absolute()
-    workers, report = workers or Workers(), Report("")
+    workers = workers or Workers()
     if out is None:
         with tempfile.TemporaryDirectory() as work_dir:
-            return _analyse(bids, Path(work_dir), settings, workers, Cache(None), report)
+            return _analyse(bids, Path(work_dir), settings, workers, Cache(None))
 
     from offline_analysis.decoding.outputs import write_outputs
 
     out = Path(out).absolute()
     if out.resolve() == bids.resolve():
         raise UserError("OUT must not be the BIDS folder itself. Give a folder for the results.")
-    result = _analyse(bids, out / "work", settings, workers, Cache(out / "work"), report)
-    write_outputs(result, report, out)
+    result = _analyse(bids, out / "work", settings, workers, Cache(out / "work"))
+    write_outputs(result, out)
     return result
 
 
 def _analyse(
-    bids: Path, work_dir: Path, settings: Settings, workers: Workers, cache: Cache, report: Report
+    bids: Path, work_dir: Path, settings: Settings, workers: Workers, cache: Cache
 ) -> Result:
     notes, motion_is_ours_to_choose = Notes(), settings.confounds is None
     runs = choose_runs(bids, settings, notes)
     settings = resolve(settings, runs, notes)
-    runs = prepare(bids, work_dir, runs, settings, workers, report)
-    for what, why in report.exclusions:
-        notes.exclude(what, f"{why} Runs that are already aligned can be given with --no-realign.")
+    runs = prepare(bids, work_dir, runs, settings, workers, preparing := Notes())
+    hint = "Runs that are already aligned can be given with --no-realign."
+    preparing.exclusions = [(what, f"{why} {hint}") for what, why in preparing.exclusions]
+    notes.include(preparing)
     result = _decode_runs(runs, settings, workers, cache, notes, work_dir)
     if (motion := result.summary["motion_alone"]) and (motion["p_value"] or 1) < 0.05:
         notes.warn(
@@ -70,7 +72,7 @@ def _analyse(
         )
         if motion_is_ours_to_choose and settings.confounds == ():
             result = _decode_runs(
-                runs, replace(settings, confounds=MOTION), workers, cache, notes, work_dir
+                runs, replace(settings, confounds=MOTION_COLUMNS), workers, cache, notes, work_dir
             )
     if any(_has_one_order(each) for each in result.decoded):
         notes.warn(

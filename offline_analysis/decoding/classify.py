@@ -12,6 +12,8 @@ from offline_analysis.decoding.folds import Folds
 from offline_analysis.decoding.settings import Settings
 from offline_analysis.jobs import Workers
 from voxcore.learning import fit_ridge, gram_matrix, probabilities, ridge_weights
+from voxcore.learning.searchlight_logistic import SetSolver
+from voxcore.learning.splits import class_targets
 
 INNER_FOLDS = 5
 UNEVEN = 1.25  # the ratio of class sizes from which the boundary is placed with care
@@ -215,33 +217,52 @@ def _decide(
     known = labels[rows][:, train]
     X = problem.X[np.concatenate([np.flatnonzero(train), np.flatnonzero(test)])]
     X *= model.scale(X[:n_train])
-
-    def fit(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        among, to_test = np.hsplit(gram_matrix(features)[:n_train], [n_train])
-        weights = n_train * _class_weights(labels, n_classes)
-        fits = fit_ridge(among, labels, weights, model.C, _TOLERANCE)
-        dual = fits.dual.reshape(len(labels), n_train, k)
-        relative = np.tensordot(dual, to_test - among.mean(axis=1, keepdims=True), axes=(1, 0))
-        return relative.swapaxes(1, 2), fits.decision.mean(axis=1).reshape(-1, k)
-
+    weights = n_train * _class_weights(known, n_classes)
     if model.voxels:
-        best = _best_voxels(X[:n_train], known, model.voxels)
-        for row, own, columns in zip(rows, known, best, strict=True):
-            decision[[row]], intercept[[row]] = fit(X.take(columns, axis=1), own[None])
-    else:
-        decision[rows], intercept[rows] = fit(X, known)
+        logits = _logits_on_best_voxels(X, known, weights, model)
+        intercept[rows] = logits[:, :n_train].mean(axis=1)
+        decision[rows] = logits[:, n_train:] - intercept[rows, None]
+        return decision, intercept
+    among, to_test = np.hsplit(gram_matrix(X)[:n_train], [n_train])
+    fits = fit_ridge(among, known, weights, model.C, _TOLERANCE)
+    dual = fits.dual.reshape(len(known), n_train, k)
+    relative = np.tensordot(dual, to_test - among.mean(axis=1, keepdims=True), axes=(1, 0))
+    decision[rows] = relative.swapaxes(1, 2)
+    intercept[rows] = fits.decision.mean(axis=1).reshape(-1, k)
     return decision, intercept
+
+
+def _logits_on_best_voxels(
+    X: np.ndarray, labels: np.ndarray, weights: np.ndarray, model: Model
+) -> np.ndarray:
+    """(rows, trials, k). `labels` and `weights` (rows, n) are those of X's first n trials.
+
+    Each labelling picks other voxels, so none can share a Gram matrix. Each is a small set, as a
+    searchlight's sphere is, and goes to the same solver.
+    """
+    n_train = labels.shape[1]
+    untrained = (0, 0), (0, len(X) - n_train)
+    weights = np.pad(weights, untrained)
+    targets = class_targets(np.pad(labels, untrained), weights)
+    voxels = np.ascontiguousarray(((X - X.mean(axis=0)) * model.C**0.5).T, np.float32)
+    logits = [
+        SetSolver(targets[row, None], weights[row, None]).logits(voxels[columns])[0].T
+        for row, columns in enumerate(_best_voxels(X[:n_train], labels, model.voxels))
+    ]
+    return np.array(logits, float)
 
 
 def _best_voxels(X: np.ndarray, labellings: np.ndarray, count: int) -> list[np.ndarray]:
     """For each labelling, the columns with the highest one-way F: the most variance explained."""
     unit = X - X.mean(axis=0)
     unit /= np.maximum(np.sqrt(np.einsum("ij,ij->j", unit, unit)), 1e-12)
+    members = _members(labellings, labellings.max() + 1).swapaxes(1, 2)
+    scaled = (members / np.sqrt(members.sum(axis=2, keepdims=True))).astype(unit.dtype)
+    if scaled.shape[1] == 2:  # about the mean, one class's sum gives the other's
+        scaled = scaled[:, 1:]
     best = []
-    for start in range(0, len(labellings), 32):
-        members = _members(labellings[start : start + 32], labellings.max() + 1).swapaxes(1, 2)
-        scaled = (members / np.sqrt(members.sum(axis=2, keepdims=True))).astype(unit.dtype)
-        sums = (scaled.reshape(-1, len(X)) @ unit).reshape(*scaled.shape[:2], -1)
+    for part in np.split(scaled, range(32, len(scaled), 32)):
+        sums = (part.reshape(-1, len(X)) @ unit).reshape(*part.shape[:2], -1)
         for explained in np.einsum("rkv,rkv->rv", sums, sums):
             best.append(np.flatnonzero(explained >= np.partition(explained, -count)[-count]))
     return best

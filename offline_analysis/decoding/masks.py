@@ -7,14 +7,12 @@ import numpy as np
 from scipy import ndimage
 
 from offline_analysis.decoding.settings import Settings
-from offline_analysis.decoding.trials import Notes
+from offline_analysis.masks import atlas_regions
 from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.bids.images import open_image, read_voxels
 from voxcore.errors import UserError
-from voxcore.tables import numbers, read_table
-
-MOST_REGIONS = 2000
+from voxcore.report import Notes
 
 
 def user_mask(run: Run, settings: Settings, notes: Notes) -> np.ndarray | None:
@@ -60,32 +58,13 @@ def region_masks(
 ) -> tuple[np.ndarray, dict[str, list[int]]] | None:
     """Labels (x, y, z), 0 outside every region, and the labels that make up each named region."""
     if settings.atlas:
-        values = _on_grid(settings.atlas, run, settings, notes)
-        found = np.unique(values[values > 0])
-        if np.abs(found - found.round()).max(initial=0) > 0.01 or len(found) > MOST_REGIONS:
-            raise UserError(
-                f"{settings.atlas} must hold whole numbers, one for each of at most "
-                f"{MOST_REGIONS} regions."
-            )
-        names = _region_names(settings.atlas)
-        regions: dict[str, list[int]] = {}
-        for label in found.round().astype(int).tolist():
-            regions.setdefault(names.get(label, f"region {label}"), []).append(label)
-        return values.round().astype(int), regions
+        return atlas_regions(_on_grid(settings.atlas, run, settings, notes), settings.atlas)
     if not settings.regions:
         return None
     wanted = atlas.region_names() if settings.regions == ("all",) else settings.regions
     regions = {name: atlas.region_labels(name) for name in wanted}
     labels = atlas.label_image(run.shape[:3], run.affine)
     return labels * np.isin(labels, np.concatenate(list(regions.values()))), regions
-
-
-def _region_names(image: Path) -> dict[int, str]:
-    path = image.with_name(image.name.partition(".nii")[0] + ".tsv")
-    if not path.is_file():
-        return {}
-    table = read_table(path, ("index", "name")).dropna(subset=["index", "name"])
-    return dict(zip(numbers(table, "index", path).astype(int).tolist(), table["name"], strict=True))
 
 
 def _on_grid(path: Path, run: Run, settings: Settings, notes: Notes) -> np.ndarray:

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_analysis.decoding.report import fill_report, searchlight_clusters
+from offline_analysis.decoding.report import make_report, searchlight_clusters
 from offline_analysis.decoding.result import Result
 from offline_analysis.inference import to_image
 from voxcore.bids.layout import read_json
 from voxcore.bids.write import write_json
-from voxcore.report import Report, versions
+from voxcore.report import versions
 from voxcore.tables import write_records, write_table
 
 FORMAT_VERSION = 1
 
 
-def write_outputs(result: Result, report: Report, out: Path) -> None:
+def write_outputs(result: Result, out: Path) -> None:
     """Replace the last result in `out`. results.json comes last, so it marks a whole result."""
     _remove_last_result(out)
     (out / "maps").mkdir(parents=True, exist_ok=True)
@@ -44,9 +44,8 @@ def write_outputs(result: Result, report: Report, out: Path) -> None:
 
     # Folder names can identify people, so only the names of files are kept.
     settings = json.loads(json.dumps(dataclasses.asdict(result.settings), default=lambda p: p.name))
-    report.settings = {name: value for name, value in settings.items() if value not in (None, [])}
-    fill_report(report, result)
-    report.write(out / "report.html")
+    chosen = {name: value for name, value in settings.items() if value not in (None, [])}
+    make_report(result, chosen).write(out / "report.html")
     write_json(
         out / "results.json",
         {

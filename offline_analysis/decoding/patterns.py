@@ -8,14 +8,17 @@ import pandas as pd
 from scipy import linalg
 
 from offline_analysis.cache import Arrays
-from offline_analysis.decoding.settings import MOTION, Settings
-from offline_analysis.decoding.trials import Notes, label_events
+from offline_analysis.cleaning import slow_cosines, standardise, unusable_volumes
+from offline_analysis.decoding.settings import Settings
+from offline_analysis.decoding.trials import label_events
 from voxcore import patterns
 from voxcore.bids import Run
 from voxcore.bids.events import find_column
 from voxcore.bids.images import read_voxels
 from voxcore.errors import UserError
 from voxcore.imaging import Smoother, brain_mask
+from voxcore.imaging.motion import MOTION_COLUMNS
+from voxcore.report import Notes
 
 LEAST_COVERED = 0.5  # of a trial's window, by volumes that are usable
 _MOST_OTHER_KINDS = 12
@@ -43,7 +46,7 @@ def plan_run(
     if settings.window is None and trials["duration"].isna().any():
         notes.warn("Some trials have no duration, and are taken to be brief.")
     confounds = run.confounds()
-    unusable = _unusable_volumes(run, confounds)
+    unusable = unusable_volumes(run, confounds)
 
     # voxcore.patterns puts volume k at (k + 0.5) TR. A window over data as acquired needs no shift.
     shift = run.tr / 2 - run.start_time if run.space or settings.estimator == "glm" else 0.0
@@ -64,15 +67,17 @@ def plan_run(
     weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), LEAST_COVERED)
 
     drift = np.column_stack([_drift(run, settings), np.eye(run.n_volumes)[:, unusable]])
-    has_motion = confounds is not None and set(MOTION) <= set(confounds.columns)
-    names = settings.confounds if settings.confounds is not None else MOTION * has_motion
+    has_motion = confounds is not None and set(MOTION_COLUMNS) <= set(confounds.columns)
+    names = settings.confounds if settings.confounds is not None else MOTION_COLUMNS * has_motion
     nuisance = _orthonormal(np.column_stack([drift, _columns(run, confounds, names)]))
     if nuisance.shape[1] > run.n_volumes - 3:
         notes.exclude(run.name.stem, f"Its {run.n_volumes} volumes are too few to clean.")
         keep[:] = False
     motion = None
     if has_motion:
-        motion = weights[keep] @ _standardise(_columns(run, confounds, MOTION), _orthonormal(drift))
+        motion = weights[keep] @ standardise(
+            _columns(run, confounds, MOTION_COLUMNS), _orthonormal(drift)
+        )
     if settings.estimator == "glm" and keep.any():
         weights = _glm_weights(run, events.assign(onset=events["onset"] + shift), nuisance)
 
@@ -105,14 +110,6 @@ def _check_timing(run: Run, trials: pd.DataFrame, notes: Notes) -> None:
         )
 
 
-def _unusable_volumes(run: Run, confounds: pd.DataFrame | None) -> np.ndarray:
-    unusable = np.arange(run.n_volumes) < run.sidecar.get("UnsteadyVolumes", 0)
-    unusable[run.missing_volumes] = True
-    if confounds is not None:
-        unusable |= confounds.filter(like="non_steady_state").to_numpy().any(axis=1)
-    return unusable
-
-
 def _columns(run: Run, confounds: pd.DataFrame | None, names: tuple[str, ...]) -> np.ndarray:
     if not names:
         return np.empty((run.n_volumes, 0))
@@ -129,23 +126,12 @@ def _drift(run: Run, settings: Settings) -> np.ndarray:
     """A line, and cosines from the constant up to the high-pass period."""
     assert settings.high_pass is not None
     time = (np.arange(run.n_volumes) + 0.5) / run.n_volumes
-    orders = np.arange(int(2 * run.n_volumes * run.tr / settings.high_pass) + 1)
-    return np.column_stack([np.cos(np.pi * time[:, None] * orders), time - 0.5])
+    cosines = slow_cosines(time, run.n_volumes * run.tr, settings.high_pass)
+    return np.column_stack([cosines, time - 0.5])
 
 
 def _orthonormal(columns: np.ndarray) -> np.ndarray:
     return linalg.orth(columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-30), 1e-8)
-
-
-def _standardise(series: np.ndarray, nuisance: np.ndarray) -> np.ndarray:
-    """z-scores (volumes, k) of what `nuisance` leaves; zero for a column that does not vary."""
-    level = np.abs(series.mean(axis=0))
-    basis = nuisance.astype(series.dtype)
-    clean = series - series[-1]  # so that float32 holds the fluctuations, not the baseline
-    clean -= basis @ (basis.T @ clean)
-    deviation = np.sqrt(np.einsum("tv,tv->v", clean, clean) / len(clean))
-    clean *= np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 1e-6 * level)
-    return clean
 
 
 def _glm_weights(run: Run, events: pd.DataFrame, nuisance: np.ndarray) -> np.ndarray:
@@ -181,7 +167,7 @@ def extract(job: Extraction) -> Arrays:
         columns = np.ravel_multi_index(np.nonzero(mask), mask.shape, order="F")
         series = voxels.T.reshape(run.n_volumes, -1).take(columns, axis=1)
         del voxels
-    series = _standardise(series, job.nuisance)
+    series = standardise(series, job.nuisance)
     varies = series.any(axis=0)
     mask[mask] = varies
     estimates = (job.weights.astype(np.float32) @ series)[:, varies]

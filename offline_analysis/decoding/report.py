@@ -8,10 +8,11 @@ import pandas as pd
 from offline_analysis.decoding import folds, searchlight
 from offline_analysis.decoding.classify import INNER_FOLDS
 from offline_analysis.decoding.result import Decoded, Result
-from offline_analysis.decoding.settings import MOTION, Settings
-from offline_analysis.inference import cluster_table, draw_map, map_figure
+from offline_analysis.decoding.settings import Settings
+from offline_analysis.inference import SIGNED, cluster_table, draw_map, map_figure
 from voxcore import patterns
-from voxcore.report import PALETTE, Report, format_p, new_figure
+from voxcore.imaging.motion import MOTION_COLUMNS
+from voxcore.report import CHANCE_LINE, PALETTE, Report, format_p, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,18 +23,19 @@ _MOST_REGIONS_DRAWN = 30
 _STRONGEST = 0.05  # the share of a pattern's voxels that is drawn
 
 
-def fill_report(report: Report, result: Result) -> None:
+def make_report(result: Result, chosen: dict) -> Report:
+    """`chosen` holds the settings to list."""
     settings, summary = result.settings, result.summary
     many = len(settings.classes) > 3
-    report.title = "Decoding " + (
+    title = "Decoding " + (
         f"{len(settings.classes)} classes" if many else " against ".join(settings.classes)
     )
     people = f"{summary['n_people']} {'person' if summary['n_people'] == 1 else 'people'}"
-    report.subtitle = (
+    subtitle = (
         f"Task {', '.join(settings.task) or result.decoded[0].run.name.task}; {people}; "
         f"tested on {settings.leave_out}s that training never saw.".replace("stretchs", "stretches")
     )
-    report.simulated = result.simulated
+    report = Report(title, subtitle, result.simulated, chosen)
     report.headline(
         "Balanced accuracy", f"{result.accuracy:.1%}", f"chance is {summary['chance']:.1%}"
     )
@@ -41,10 +43,7 @@ def fill_report(report: Report, result: Result) -> None:
     p_value = "not tested" if result.p_value is None else format_p(result.p_value)
     report.headline("p", p_value, f"{settings.permutations} permutations")
     report.headline("Trials right", f"{summary['n_correct']} of {result.n_trials}")
-    for warning in result.notes.warnings:
-        report.warn(warning)
-    for what, why in result.notes.exclusions:
-        report.exclude(what, why)
+    report.include(result.notes)
 
     section = report.section("Accuracy")
     section.figure(
@@ -68,6 +67,7 @@ def fill_report(report: Report, result: Result) -> None:
     _add_patterns(report, result)
     for sentence in _methods(result):
         report.method(sentence)
+    return report
 
 
 def _overview(result: Result) -> "Figure":
@@ -86,7 +86,7 @@ def _overview(result: Result) -> "Figure":
     by_person = len(result.people) > 1
     scores = (result.people if by_person else result.folds)["accuracy"]
     parts.plot(np.arange(len(scores)) + 1, scores, "o")
-    parts.axhline(result.summary["chance"], color=PALETTE[6], linestyle="--", linewidth=1)
+    parts.axhline(result.summary["chance"], **CHANCE_LINE)
     parts.set(xlabel="Person" if by_person else "Fold", ylabel="Balanced accuracy")
     parts.set(xlim=(0.4, len(scores) + 0.6), ylim=(0, 1.04))
     parts.locator_params(axis="x", integer=True)
@@ -120,7 +120,7 @@ def _regions(result: Result) -> "Figure":
     colours, rows = np.where(passes, PALETTE[1], PALETTE[6]), np.arange(len(table))
     axes.hlines(rows, table["ci_low"], table["ci_high"], colors=colours)
     axes.scatter(table["accuracy"], rows, c=colours)
-    axes.axvline(result.summary["chance"], color=PALETTE[6], linestyle="--", linewidth=1)
+    axes.axvline(result.summary["chance"], **CHANCE_LINE)
     axes.set_yticks(rows, [_plain(name) for name in table["region"]])
     axes.set(xlabel="Balanced accuracy", ylim=(-0.7, len(table) - 0.3))
     return figure
@@ -166,9 +166,9 @@ def _add_searchlights(report: Report, result: Result) -> None:
 def _add_patterns(report: Report, result: Result) -> None:
     classes = result.settings.classes
     meaning = (
-        f"Red is higher for {classes[1]}, blue for {classes[0]}."
+        f"Warm colours are higher for {classes[1]}, cool ones for {classes[0]}."
         if len(classes) == 2
-        else f"One for each class, in this order: {', '.join(classes)}. Red is higher for it."
+        else f"One for each class, in this order: {', '.join(classes)}. Warm is higher for it."
     )
     section = report.section(
         "Where the signal is",
@@ -189,7 +189,7 @@ def _add_patterns(report: Report, result: Result) -> None:
                 cut = np.quantile(np.abs(pattern[index]), 1 - _STRONGEST)
                 affine, top = owner.run.affine, np.quantile(np.abs(pattern), 0.998)
                 if layer := draw_map(panel, pattern[index], mask, affine, cut, _background(owner)):
-                    layer.set(cmap="coolwarm", clim=(-top, top))
+                    layer.set(cmap=SIGNED, clim=(-top, top))
                 if len(pattern) > 1 and classes[index].isascii():
                     panel.set_title(_plain(classes[index]), loc="left", fontsize=10)
         section.figure(figure, name)
@@ -197,7 +197,7 @@ def _add_patterns(report: Report, result: Result) -> None:
 
 def _pattern_methods(settings: Settings, has_motion: bool) -> list[str]:
     confounds = settings.confounds
-    if confounds in (None, MOTION):
+    if confounds in (None, MOTION_COLUMNS):
         confounds = ("six head-motion parameters",) * has_motion
     if settings.estimator == "glm":
         estimate = (

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from offline_analysis.decoding.classify import Model, Scores, interval
 from offline_analysis.decoding.folds import Folds
 from offline_analysis.decoding.settings import Settings
-from offline_analysis.decoding.trials import Notes
-from offline_analysis.inference import max_statistic_p
+from offline_analysis.inference import max_z_p, t_interval
+from offline_analysis.masks import same_grid
 from voxcore.bids import Run
 from voxcore.learning import auc, permutation_p
+from voxcore.report import Notes
 
 if TYPE_CHECKING:
     from offline_analysis.decoding.searchlight import Searchlight
@@ -54,8 +54,7 @@ def _widen(low: float, high: float, people: np.ndarray) -> tuple[float, float]:
     """Take in Student's interval over three or more people, who differ by more than chance."""
     if len(people) < 3:
         return low, high
-    half = special.stdtrit(len(people) - 1, 0.975) * people.std(ddof=1) / np.sqrt(len(people))
-    ends = np.clip([people.mean() - half, people.mean() + half], 0, 1).tolist()
+    ends = t_interval(people).clip(0, 1).tolist()
     return min(low, ends[0]), max(high, ends[1])
 
 
@@ -192,10 +191,8 @@ class Result:
             statistics.append(np.mean([each.statistic for each in scores], axis=0))
         table = pd.DataFrame(rows)
         if rows and self.settings.permutations:
-            values = np.transpose(statistics)
-            z = (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-12)
             # Standardising can rank ties differently; correction must never lower a p-value.
-            table["p_corrected"] = np.maximum(max_statistic_p(z[0], z[1:]), table["p_value"])
+            table["p_corrected"] = np.maximum(max_z_p(np.transpose(statistics)), table["p_value"])
         return table
 
     @property
@@ -209,10 +206,7 @@ class Result:
         """The mean of several people's patterns and its mask, if they share an MNI grid."""
         first = self.decoded[0].run
         if len(self.decoded) == 1 or not all(
-            each.run.in_mni
-            and each.run.shape[:3] == first.shape[:3]
-            and np.allclose(each.run.affine, first.affine, atol=1e-3)
-            for each in self.decoded
+            each.run.in_mni and same_grid(each.run, first) for each in self.decoded
         ):
             return None
         mask = np.logical_and.reduce([each.mask for each in self.decoded])

@@ -12,14 +12,14 @@ from offline_analysis.cache import Arrays, Cache
 from offline_analysis.decoding import masks
 from offline_analysis.decoding.patterns import extract, plan_run
 from offline_analysis.decoding.settings import Settings
-from offline_analysis.decoding.trials import Notes, label_events
+from offline_analysis.decoding.trials import label_events
 from offline_analysis.jobs import Workers
 from tasks.paradigms import paradigm_of_task
 from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.bids.events import match_labels
 from voxcore.errors import UserError
-from voxcore.report import Report
+from voxcore.report import Notes
 
 OVERLAP_SECONDS = 6.0  # a window takes in the response to any other event this close
 BLOCK_SECONDS = 10.0
@@ -89,7 +89,7 @@ def prepare(
     runs: Sequence[Run],
     settings: Settings,
     workers: Workers,
-    report: Report,
+    notes: Notes,
 ) -> list[Run]:
     """These runs, realigned or normalised if they need to be."""
     # Faults are looked for before the minutes that preprocessing can take.
@@ -111,9 +111,13 @@ def prepare(
     elif raw and settings.realign and min(runs[0].shape[:3]) > 1:
         space = "native"
     else:
+        if settings.realign and runs[0].space == "native":
+            from offline_analysis.preprocess.pipeline import require_aligned
+
+            require_aligned(runs)
         if raw:
             why = " (a single slice cannot be)" if settings.realign else ""
-            report.method(f"The runs were used as stored, and not realigned{why}.")
+            notes.method(f"The runs were used as stored, and not realigned{why}.")
         return list(runs)
 
     from offline_analysis.preprocess import prepared_runs
@@ -130,7 +134,7 @@ def prepare(
             resolution=MNI_MM,
             workers=workers,
             subjects=sorted({name.subject for name in names if name.task == task}),
-            report=report,
+            report=notes,
         )
         if run.name in names
     ]

@@ -12,7 +12,6 @@ LeaveOut = Literal["run", "session", "subject", "stretch"]
 SphereClassifier = Literal["gnb", "logistic"]
 
 MOST_PERMUTATIONS = 100_000
-MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 
 
 @dataclass(frozen=True)

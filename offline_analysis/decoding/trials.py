@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,24 +13,9 @@ from voxcore.bids import Run, find_runs, read_participants
 from voxcore.bids.dataset import absent_runs
 from voxcore.bids.events import find_column, label_names, match_labels
 from voxcore.errors import UserError, suggest
+from voxcore.report import Notes
 
 _ENTITIES = ("subject", "session", "task", "run", "acquisition")
-
-
-@dataclass
-class Notes:
-    """What a reader of the result must be told."""
-
-    warnings: list[str] = field(default_factory=list)
-    exclusions: list[tuple[str, str]] = field(default_factory=list)
-
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-
-    def exclude(self, what: str, why: str) -> None:
-        if (what, why) not in self.exclusions:
-            self.exclusions.append((what, why))
 
 
 @lru_cache(maxsize=1024)

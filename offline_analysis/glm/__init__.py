@@ -2,7 +2,7 @@
 
 from offline_analysis.glm.design import design_matrix, run_design, single_trial_design
 from offline_analysis.glm.model import Contrast, Fit, Series, combine, fit_glm
-from offline_analysis.glm.runs import fit_run, load_series, residual_smoothness
+from offline_analysis.glm.runs import fit_run, load_series, residual_smoothness, smoothed_series
 
 __all__ = [
     "Contrast",
@@ -16,4 +16,5 @@ __all__ = [
     "residual_smoothness",
     "run_design",
     "single_trial_design",
+    "smoothed_series",
 ]

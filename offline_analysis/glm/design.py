@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from offline_analysis.cleaning import slow_cosines, unusable_volumes
 from voxcore.bids import Run
 from voxcore.errors import UserError, suggest
 from voxcore.imaging.motion import MOTION_COLUMNS
@@ -83,12 +84,11 @@ def run_design(
     for name in confounds:
         if name not in table:
             raise UserError(f"{run.name.stem} has no confound '{name}'. {suggest(name, table)}")
-    unsteady = np.flatnonzero(table.filter(like="non_steady_state").to_numpy().any(axis=1))
     return design_matrix(
         run.events() if events is None else events,
         run.frame_times,
         confounds=table[list(confounds)],
-        skip=[*run.missing_volumes, *unsteady.tolist(), *options.pop("skip", ())],
+        skip=[*np.flatnonzero(unusable_volumes(run, table)).tolist(), *options.pop("skip", ())],
         **options,
     )
 
@@ -181,8 +181,7 @@ def _drifts(frame_times: np.ndarray, high_pass: float | None, order: int) -> Col
         tr = frame_times[1] - frame_times[0]
         if high_pass <= 2 * tr:
             raise UserError(f"high_pass is {high_pass:g}; give a period in seconds, such as 128.")
-        cycles = np.arange(1, int(2 * n * tr / high_pass + 1e-9) + 1)
-        terms = np.sqrt(2 / n) * np.cos(np.pi / n * np.outer(cycles, np.arange(n) + 0.5))
+        terms = np.sqrt(2 / n) * slow_cosines((np.arange(n) + 0.5) / n, n * tr, high_pass).T[1:]
     else:
         return {}
     return {f"drift_{k}": term for k, term in enumerate(terms, 1)}

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+from nibabel.affines import voxel_sizes
 
 from offline_analysis.glm.model import Fit, Noise, Series
 from voxcore.bids import Run
@@ -24,11 +25,20 @@ def load_series(run: Run, mask: np.ndarray, fwhm: float = 0, percent: bool = Tru
     mask = mask.astype(bool)
     if not fwhm:
         return Series(run.load_masked(mask), percent)
-    data, affine = run.load()
-    # Transposed, each volume is contiguous as it was stored.
-    smooth = Smoother(mask.shape[::-1], np.linalg.norm(affine[:3, :3], axis=0)[::-1], fwhm)
+    return Series(smoothed_series(*run.load(), mask, fwhm), percent)
+
+
+def smoothed_series(
+    data: np.ndarray, affine: np.ndarray, mask: np.ndarray, fwhm: float
+) -> np.ndarray:
+    """(volumes, voxels in `mask`) of `data` (x, y, z, volumes), smoothed by `fwhm` mm."""
+    smooth = Smoother(mask.shape, voxel_sizes(affine), fwhm)
     columns = np.ravel_multi_index(np.nonzero(mask), mask.shape, order="F")
-    return Series(np.stack([smooth(volume).take(columns) for volume in data.T]), percent)
+    series = np.empty((data.shape[3], len(columns)), np.float32)
+    volume = np.empty(mask.shape, np.float32, order="F")
+    for index, row in enumerate(series):
+        smooth(data[..., index], volume).T.take(columns, out=row, mode="clip")
+    return series
 
 
 def fit_run(
@@ -54,7 +64,7 @@ def residual_smoothness(residuals: np.ndarray, mask: np.ndarray, affine: np.ndar
     index = np.full(mask.shape, -1)
     index[mask.astype(bool)] = np.where(lengths > 0, np.arange(len(lengths)), -1)
     widths = np.full(3, np.nan)
-    for axis, mm in enumerate(np.linalg.norm(affine[:3, :3], axis=0)):
+    for axis, mm in enumerate(voxel_sizes(affine)):
         along = np.moveaxis(index, axis, 0)
         paired = (along[:-1] >= 0) & (along[1:] >= 0)
         if paired.any():

@@ -1,18 +1,25 @@
 """Family-wise inference on maps, and the tables and figures that report it."""
 
 from offline_analysis.inference.clusters import Lattice
-from offline_analysis.inference.display import cluster_table, draw_map, map_figure, to_image
+from offline_analysis.inference.display import SIGNED, cluster_table, draw_map, map_figure, to_image
+from offline_analysis.inference.means import mean_known, standard_error, t_interval, t_test_p
 from offline_analysis.inference.permutation import (
+    ALPHA,
     MapTest,
     group_permutation_test,
     max_statistic_p,
+    max_z_p,
     one_sample_t,
     permutation_test,
     sign_flip_test,
+    sign_flips,
+    tail_p,
     two_sample_test,
 )
 
 __all__ = [
+    "ALPHA",
+    "SIGNED",
     "Lattice",
     "MapTest",
     "cluster_table",
@@ -20,9 +27,16 @@ __all__ = [
     "group_permutation_test",
     "map_figure",
     "max_statistic_p",
+    "max_z_p",
+    "mean_known",
     "one_sample_t",
     "permutation_test",
     "sign_flip_test",
+    "sign_flips",
+    "standard_error",
+    "t_interval",
+    "t_test_p",
+    "tail_p",
     "to_image",
     "two_sample_test",
 ]

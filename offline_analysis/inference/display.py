@@ -6,6 +6,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from scipy import ndimage
@@ -13,6 +14,10 @@ from scipy import ndimage
 from offline_analysis.inference.clusters import Lattice
 from voxcore import atlas as aal
 
+# Strong colours on both sides of zero: the pale middle of the usual maps is lost on a grey brain.
+SIGNED = LinearSegmentedColormap.from_list(
+    "signed", [(0, "#40FFFF"), (0.5, "#1030E0"), (0.5, "#E01010"), (1, "#FFFF00")]
+)
 _SLICES = 7
 _COLUMNS = ["cluster", "region", "voxels", "volume_mm3", "x", "y", "z", "peak", "p_value", "covers"]
 
@@ -83,11 +88,11 @@ def map_figure(
     Zeros, and values smaller in size than `threshold`, are clear. The map lies on the MNI template
     unless `background`, a volume on the mask's grid, is given.
     """
-    figure = Figure(figsize=(10, 2.1), layout="constrained")
+    figure = Figure(figsize=(10, 1.85 if title else 1.6), layout="constrained")
     axes = figure.subplots()
     if overlay := draw_map(axes, values, mask, affine, threshold, background):
         figure.colorbar(overlay, ax=axes, shrink=0.75, pad=0.01, aspect=12, label=label)
-    axes.set_title(title, loc="left")
+    axes.set_title(title, loc="left", fontsize=10)
     return figure
 
 
@@ -130,7 +135,7 @@ def draw_map(
         axes.text(0.5, 0.5, "No voxel passes", transform=axes.transAxes, ha="center", bbox=box)
         return None
     top = np.abs(present).max()
-    colours, low = ("coolwarm", -top) if present.min() < 0 else ("autumn", present.min())
+    colours, low = (SIGNED, -top) if present.min() < 0 else ("autumn", present.min())
     coloured = np.ma.masked_equal(strip(volume), 0)
     return axes.imshow(
         coloured, cmap=colours, vmin=low, vmax=top, interpolation="nearest", **layout

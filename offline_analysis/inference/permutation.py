@@ -14,6 +14,8 @@ from scipy import special
 from offline_analysis.inference.clusters import Lattice
 from voxcore.errors import UserError
 
+ALPHA = 0.05
+
 _VALUES_A_BATCH = 1 << 20
 _ROUNDING = 1e-5  # a permutation that ties with the data but for float32 rounding still counts
 
@@ -29,11 +31,17 @@ class MapTest:
     permutations: int
 
     def significant(
-        self, alpha: float = 0.05, by: Literal["cluster", "voxel"] = "cluster"
+        self, alpha: float = ALPHA, by: Literal["cluster", "voxel"] = "cluster"
     ) -> np.ndarray:
         """The statistic where it is significant, and 0 elsewhere."""
         p_values = self.p_cluster if by == "cluster" else self.p_voxel
         return np.where(p_values <= alpha, self.statistic, 0)
+
+
+def tail_p(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
+    """The p of each `observed` value against one `null` (permutations,) that they all share."""
+    below = np.searchsorted(np.sort(null), observed - _ROUNDING * np.abs(observed))
+    return (len(null) - below + 1) / (len(null) + 1)
 
 
 def max_statistic_p(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
@@ -42,7 +50,21 @@ def max_statistic_p(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
     NaN marks a test that was not made: it is left out of the family and its p is NaN.
     """
     maxima = np.where(np.isnan(null), -np.inf, null).reshape(len(null), -1).max(axis=1)
-    return np.where(np.isnan(observed), np.nan, _tail(np.asarray(observed), maxima))
+    return np.where(np.isnan(observed), np.nan, tail_p(np.asarray(observed), maxima))
+
+
+def max_z_p(values: np.ndarray) -> np.ndarray:
+    """Family-wise p of `values[0]` against the permutations after it, on a common z scale."""
+    values = values.astype(float)
+    z = (values - values.mean(axis=0)) / values.std(axis=0).clip(1e-9)
+    return max_statistic_p(z[0], z[1:])
+
+
+def sign_flips(people: int, permutations: int, seed: int) -> np.ndarray:
+    """(flips, people) of ±1. If `permutations` allows, every pattern but the true one, once."""
+    if 2**people - 1 <= permutations:
+        return 1 - 2 * (np.arange(1, 2**people)[:, None] >> np.arange(people) & 1)
+    return 1 - 2 * np.random.default_rng(seed).integers(2, size=(permutations, people))
 
 
 def permutation_test(
@@ -64,9 +86,9 @@ def permutation_test(
         masses.append(lattice.clusters(null, threshold, two_sided)[2].max(initial=0))
     above, cluster, mass = lattice.clusters(observed, threshold, two_sided)
     p_cluster = np.ones(observed.size)
-    p_cluster[above] = _tail(mass, np.array(masses))[cluster]
+    p_cluster[above] = tail_p(mass, np.array(masses))[cluster]
     height = np.abs(observed) if two_sided else observed
-    p_voxel = np.where(np.isnan(height), 1, _tail(height, np.array(peaks)))
+    p_voxel = np.where(np.isnan(height), 1, tail_p(height, np.array(peaks)))
     return MapTest(observed, p_voxel, p_cluster.reshape(observed.shape), threshold, len(peaks))
 
 
@@ -92,11 +114,7 @@ def sign_flip_test(
     people = len(maps)
     if people < 2:
         raise UserError(f"A group map needs at least 2 people, but there is {people}.")
-    if 2**people - 1 <= permutations:
-        flipped = np.arange(1, 2**people)[:, None] >> np.arange(people) & 1
-    else:
-        flipped = np.random.default_rng(seed).integers(2, size=(permutations, people))
-    weights = np.vstack([np.ones(people), 1 - 2 * flipped]) / np.sqrt(people)
+    weights = np.vstack([np.ones(people), sign_flips(people, permutations, seed)]) / np.sqrt(people)
     return _t_test(maps, weights, people - 1, mask, two_sided, cluster_p)
 
 
@@ -151,11 +169,6 @@ def group_permutation_test(
     draws = np.random.default_rng(seed).integers(counts, size=(permutations, len(people)))
     threshold = -float(special.ndtri(cluster_p))
     return permutation_test(z_map([0] * len(people)), map(z_map, draws), mask, threshold)
-
-
-def _tail(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
-    below = np.searchsorted(np.sort(null), observed - _ROUNDING * np.abs(observed))
-    return (len(null) - below + 1) / (len(null) + 1)
 
 
 def _t_test(

@@ -1,6 +1,5 @@
 """Pictures by which to check each step for one person."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from voxcore.bids import Run
 from voxcore.bids.images import open_image, read_voxels
 from voxcore.imaging.anatomy import Image, epi_brain
 from voxcore.imaging.motion import MOTION_COLUMNS
-from voxcore.report import PALETTE, new_figure
+from voxcore.report import PALETTE, new_figure, png
 
 _CUTS_MM = ((0, -32), (0, 6), (1, -20), (2, -14), (2, 10), (2, 44))  # axis and place, in MNI
 _CARPET_ROWS = 300
@@ -48,13 +47,7 @@ def person_pictures(item: tuple[Person, Sequence[Run]]) -> list[tuple[bytes, str
                 "T1, the last row checks coregistration, with that T1's own white matter.",
             )
         )
-    return [(_png(figure), caption) for figure, caption in figures]
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue()
+    return [(png(figure, dpi=100), caption) for figure, caption in figures]
 
 
 def _brain(run: Run) -> np.ndarray:

@@ -16,7 +16,7 @@ from voxcore.bids.write import ensure_dataset, write_json
 from voxcore.errors import UserError
 from voxcore.files import write_atomically
 from voxcore.imaging.registration import require_ants
-from voxcore.report import Report
+from voxcore.report import Notes
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Outcome:
     def failure_message(self) -> str:
         return "\n".join(f"{what}: {why}" for what, why in self.failures.items())
 
-    def describe(self, report: Report) -> None:
+    def describe(self, report: Notes) -> None:
         """Give a report the methods, and what was left out."""
         for what, why in self.failures.items():
             report.exclude(what, why)
@@ -100,7 +100,7 @@ def prepared_runs(
     resolution: float = 4,
     workers: Workers | None = None,
     subjects: Iterable[str] | None = None,
-    report: Report | None = None,
+    report: Notes | None = None,
 ) -> list[Run]:
     """Runs ready for analysis in `space`: "mni", "native", or a label that derivatives have.
 
@@ -132,6 +132,20 @@ def prepared_runs(
     return outcome.runs
 
 
+def require_aligned(runs: Sequence[Run]) -> None:
+    """Refuse fMRIPrep's `func` space, where each run is aligned only within itself."""
+    first = runs[0]
+    if first.space != "native" or len(runs) == len({run.name.subject for run in runs}):
+        return
+    root = next(folder.parent for folder in first.path.parents if folder.name.startswith("sub-"))
+    about = read_json(root / "dataset_description.json")
+    if "fmriprep" in str(about.get("GeneratedBy") or about.get("PipelineDescription")).lower():
+        raise UserError(
+            f"{root} has these runs in fMRIPrep's `func` space, which does not align them with "
+            "each other. Add T1w or an MNI space to its --output-spaces, or give the raw data."
+        )
+
+
 def _derivatives(
     bids: Path, task: str | None, subjects: list[str] | None, space: str, found: list[Run]
 ) -> list[Run] | None:
@@ -139,10 +153,12 @@ def _derivatives(
     raw = found[0].space is None
     try:
         ready = find_runs(bids, task, subjects, space)
+        require_aligned(ready)
     except UserError:
         if raw:
             return None
         if space == "native":
+            require_aligned(found)
             return found
         raise
     # Derivatives of only some runs must not silently shrink the study.

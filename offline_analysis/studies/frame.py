@@ -18,10 +18,11 @@ from offline_analysis.jobs import Workers
 from offline_analysis.studies.outcome import Outcome
 from voxcore.bids import Run
 from voxcore.errors import UserError
-from voxcore.report import Report, Section
+from voxcore.report import Notes, Section, png
 from voxcore.tables import write_table
 
 Method = Literal["unbiased", "published"]
+METHODS: tuple[Method, Method] = ("unbiased", "published")
 Value = TypeVar("Value")
 
 
@@ -76,9 +77,9 @@ class Context:
     workers: Workers
     found: Sequence[Run]
     outcome: Outcome  # of the analysis that is running
-    quick: bool = False
     subjects: Sequence[str] | None = None
     planned: Sequence[str] = ()  # the analyses that this call runs
+    brief: bool = False  # only the main unbiased rows are wanted, so the rest may be skipped
     _shared: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -119,10 +120,8 @@ class Context:
         self, space: Literal["mni", "native"] = "mni", resolution: float = 4
     ) -> dict[str, list[Run]]:
         """Each person's preprocessed runs. Raw data is preprocessed, onto `resolution` mm."""
-        runs, report = self.once(_prepared, space, resolution)
-        self.outcome.methods.extend(report.methods)
-        self.outcome.warnings.extend(report.warnings)
-        self.outcome.exclusions.extend(report.exclusions)
+        runs, notes = self.once(_prepared, space, resolution)
+        self.include(notes)
         for run in runs:
             self.outcome.notes.extend(run.notes)
         return _by_subject(runs)
@@ -181,11 +180,16 @@ class Context:
     def exclude(self, who: str, why: str) -> None:
         self.outcome.exclusions.append((who, why))
 
+    def include(self, notes: Notes) -> None:
+        self.outcome.methods.extend(notes.methods)
+        self.outcome.warnings.extend(notes.warnings)
+        self.outcome.exclusions.extend(notes.exclusions)
+
     def figure(self, name: str, figure: Figure, caption: str = "") -> None:
         """Show a figure, and save it as figures/ANALYSIS_NAME.png."""
-        path = self._file("figures", name, "png")
-        figure.savefig(path, dpi=130)
-        self._section.figure(path.read_bytes(), caption)
+        content = png(figure)
+        self._file("figures", name, "png").write_bytes(content)
+        self._section.figure(content, caption)
 
     def table(self, name: str, table: pd.DataFrame, caption: str = "", show: bool = True) -> None:
         """Save a table, without its index, as tables/ANALYSIS_NAME.tsv, and show it."""
@@ -207,8 +211,12 @@ class Context:
         if any(run.simulated for run in self.found):
             image.header["descrip"] = "simulated"
         image.to_filename(self._file("maps", name, "nii.gz"))
-        if caption is not None:
+        if caption is None:
+            return
+        if np.any((values != 0) & (np.abs(values) >= (threshold or 0))):
             self.figure(name, map_figure(values, mask, affine, threshold=threshold), caption)
+        else:
+            self.text(f"{caption} No voxel passes.")
 
     @property
     def _section(self) -> Section:
@@ -224,10 +232,10 @@ class Context:
 
 def _prepared(
     context: Context, space: Literal["mni", "native"], resolution: float
-) -> tuple[list[Run], Report]:
+) -> tuple[list[Run], Notes]:
     from offline_analysis.preprocess import prepared_runs
 
-    report = Report("Preprocessing")
+    notes = Notes()
     runs = prepared_runs(
         context.bids,
         context.work_dir,
@@ -236,9 +244,11 @@ def _prepared(
         resolution=resolution,
         workers=context.workers,
         subjects=context.subjects,
-        report=report,
+        report=notes,
     )
-    return runs, report
+    # Runs that needed nothing stay the objects that were found, so what is read of them is shared.
+    found = {run.path: run for run in context.found}
+    return [found.get(run.path, run) for run in runs], notes
 
 
 def _by_subject(runs: Sequence[Run]) -> dict[str, list[Run]]:

@@ -9,12 +9,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from voxcore.errors import UserError
 from voxcore.files import write_atomically
-from voxcore.report import Report, Section
+from voxcore.report import Notes, Report
 
 FORMAT = 1
 KEY_COLUMNS = ["analysis", "group", "region", "level", "measure"]
 COLUMNS = ["analysis", "method", *KEY_COLUMNS[1:], "value", "p_value", "n", "paper_value"]
 _FOLDER = Path("work", "outcomes")
+_MOST_SUMMARISED = 20  # rows of one analysis
 
 
 class Outcome(BaseModel):
@@ -90,44 +91,46 @@ def fill_report(report: Report, outcomes: Sequence[Outcome]) -> None:
             f"Quick first look{which}: fewer repeats and permutations than the paper's, so values "
             "are noisier and p-values coarser. Run without --quick before quoting any."
         )
-    summary = _side_by_side(results_table(outcomes))
-    if "paper" in summary:
+    for why in dict.fromkeys(outcome.not_run for outcome in outcomes if outcome.not_run):
+        names = [outcome.analysis for outcome in outcomes if outcome.not_run == why]
+        report.warn(f"{', '.join(names)} {'was' if len(names) == 1 else 'were'} not run: {why}")
+    summary = _side_by_side(results_table(outcomes)).dropna(subset="paper")
+    summary = summary[summary.groupby("analysis")["paper"].transform("size") <= _MOST_SUMMARISED]
+    if len(summary):
         section = report.section(
             "Beside the paper",
             "Trust the unbiased value: nothing in it was fitted, tuned or chosen on the data that "
             "score it. The published value follows the paper's own procedure on these data. The "
             "last column is what the paper reported for its own participants.",
         )
-        section.table(summary[summary["paper"].notna()], "Results that the paper also reports.")
+        section.table(
+            _tidy(summary), "Results that the paper also reports. Long lists are further down."
+        )
         section.blocks[-1]["folded"] = False  # the first thing that a reader looks for
     for outcome in outcomes:
         _add_section(report, outcome)
 
 
 def _add_section(report: Report, outcome: Outcome) -> None:
-    section: Section = report.section(outcome.analysis)
+    section = report.section(outcome.analysis)
     if outcome.not_run:
         section.text(f"Not run: {outcome.not_run}")
-        report.warn(f"{outcome.analysis} was not run: {outcome.not_run}")
     if own := [f"{k} = {v}" for k, v in outcome.settings.items() if report.settings.get(k) != v]:
         section.text(f"Run earlier, with {', '.join(own)}.")
     section.blocks.extend(outcome.blocks)
     if outcome.rows:
-        table = _side_by_side(results_table([outcome])).drop(columns="analysis")
-        section.table(table, f"Group results. The analysis took {outcome.seconds:.0f} s.")
+        table = _tidy(_side_by_side(results_table([outcome]))).drop(columns="analysis")
+        section.table(table, f"Group results. The analysis took {outcome.seconds:.1f} s.")
     report.headlines.extend(outcome.headlines)
-    for who, why in outcome.exclusions:
-        report.exclude(who, why)
-    for sentence in outcome.methods:
-        report.method(sentence)
-    for warning in outcome.warnings:
-        report.warn(warning)
+    report.include(
+        Notes(warnings=outcome.warnings, exclusions=outcome.exclusions, methods=outcome.methods)
+    )
     for note in outcome.notes:
         report.exclude("Note", note)
 
 
 def _side_by_side(results: pd.DataFrame) -> pd.DataFrame:
-    """One row for both methods of each result, without the columns that nothing fills."""
+    """One row for both methods of each result."""
     merged: dict[tuple, dict] = {}
     for row in results.to_dict("records"):
         key = tuple(row[column] for column in KEY_COLUMNS)
@@ -139,5 +142,12 @@ def _side_by_side(results: pd.DataFrame) -> pd.DataFrame:
         if pd.notna(row["paper_value"]):
             cells["paper"] = row["paper_value"]
     values = ["n", "unbiased", "unbiased p", "published", "published p", "paper"]
-    table = pd.DataFrame(list(merged.values()), columns=KEY_COLUMNS + values)
+    return pd.DataFrame(list(merged.values()), columns=KEY_COLUMNS + values)
+
+
+def _tidy(table: pd.DataFrame) -> pd.DataFrame:
+    """Group, region and level in one column, and no column that nothing fills."""
+    parts = table[["group", "region", "level"]].to_numpy()
+    table = table.drop(columns=["region", "level"]).rename(columns={"group": "of"})
+    table["of"] = [", ".join(filter(None, row)) for row in parts]
     return table.loc[:, (table.notna() & table.ne("")).any()]

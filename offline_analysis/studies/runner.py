@@ -1,5 +1,6 @@
 """Running a study's analyses on a BIDS folder."""
 
+import contextlib
 import importlib
 import pkgutil
 import time
@@ -72,7 +73,7 @@ def analyze(
             f"{out} holds the results of {others.pop()}. Give each study its own folder."
         )
 
-    context = Context(study, bids, out, options, workers, found, blank, quick, subjects, names)
+    context = Context(study, bids, out, options, workers, found, blank, subjects, names)
     log = Console(stderr=True, quiet=workers.quiet, highlight=False)
     for place, name in enumerate(names, 1):
         log.out(f"[{place}/{len(names)}] {name}")
@@ -80,9 +81,9 @@ def analyze(
         start = time.monotonic()
         try:
             study.analyses[name](context)
-        except NotPossible as reason:
-            outcome.not_run = str(reason)
-            log.out(f"{name} was not run: {reason}")
+        except NotPossible as why:
+            outcome.not_run = str(why)
+            log.out(f"{name} was not run: {why}")
         outcome.seconds = time.monotonic() - start
         for earlier in list(outcomes.values()):
             if earlier.analysis == name or earlier.data != outcome.data:
@@ -91,13 +92,35 @@ def analyze(
                     log.out(f"The earlier {earlier.analysis} is dropped, as the data have changed.")
         outcomes[name] = outcome
         outcome.save(out)
-        results = _write(context, [outcomes[each] for each in study.analyses if each in outcomes])
+        if place < len(names):
+            # On Windows, a table that is open in a spreadsheet can't be replaced. That can wait.
+            with contextlib.suppress(PermissionError):
+                _write(context, outcomes)
+    results = _write(context, outcomes)
     if all(outcomes[name].not_run for name in names):
         reason = f"No analysis could be run. {names[0]}: {outcomes[names[0]].not_run}"
         if len(context.recorded()) == 1:
             reason += " For a result from one person alone, use `voxloop decode`."
         raise UserError(reason)
     return results
+
+
+def unbiased_results(
+    study: str,
+    analysis: str,
+    bids: Path,
+    scratch: Path,
+    subjects: Sequence[str],
+    settings: Mapping[str, Any],
+) -> pd.DataFrame:
+    """One analysis's main unbiased rows, at its quick settings, on one core and with no report."""
+    chosen = get_study(study)
+    names, options = _chosen(chosen, [analysis]), _options(chosen, True, settings)
+    found, alone = find_runs(bids, chosen.task, subjects), Workers(1, quiet=True)
+    outcome = Outcome(study=chosen.name, analysis=names[0])
+    context = Context(chosen, bids, scratch, options, alone, found, outcome, subjects, names, True)
+    chosen.analyses[names[0]](context)
+    return results_table([outcome]).query("method == 'unbiased'")
 
 
 def _plain(name: str) -> str:
@@ -128,15 +151,18 @@ def _options(study: Study, quick: bool, settings: Mapping[str, Any]) -> Options:
         raise UserError(f"The setting {which} can't be used. {first['msg']}.") from None
 
 
-def _write(context: Context, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+def _write(context: Context, by_name: Mapping[str, Outcome]) -> pd.DataFrame:
+    outcomes = [by_name[name] for name in context.study.analyses if name in by_name]
     results = results_table(outcomes)
     write_table(context.out / "results.tsv", results)
     study, people = context.study, context.recorded()
+    who = "1 person" if len(people) == 1 else f"{len(people)} people"
+    runs = "1 run" if len(context.found) == 1 else f"{len(context.found)} runs"
     report = Report(
         study.title,
-        f"{len(people)} people, {len(context.found)} runs. The methods follow {study.paper}",
+        f"{who}, {runs}. The methods follow {study.paper}",
         simulated=context.outcome.simulated,
-        settings={"study": study.name, "quick": context.quick, **context.outcome.settings},
+        settings={"study": study.name, "quick": context.outcome.quick, **context.outcome.settings},
     )
     fill_report(report, outcomes)
     report.write(context.out / "report.html")

@@ -65,7 +65,7 @@ def test_the_command_writes_labelled_results_beside_the_paper(bids, tmp_path, mo
     assert results["quick"].all() and results["simulated"].all()
     assert results["paper_value"][0] == 0.8125
     page = (out / "report.html").read_text(encoding="utf-8")
-    for words in ("Quick first look", "0.8125", "needs three people", "sub-&lt;b&gt;"):
+    for words in ("Quick first look", "0.812", "needs three people", "sub-&lt;b&gt;"):
         assert words in page
     assert nib.load(out / "maps" / "first_r2.nii.gz").header["descrip"] == b"simulated"
 
@@ -93,6 +93,19 @@ def test_analyses_run_apart_gather_until_the_data_change(bids, tmp_path):
 def test_bad_requests_name_their_cause(bids, tmp_path, arguments, message):
     with pytest.raises(UserError, match=message):
         runner.analyze(TOY, bids, tmp_path / "out", **arguments)
+
+
+def test_a_table_that_is_open_elsewhere_does_not_stop_the_analyses(bids, tmp_path, monkeypatch):
+    write_table, refusals = runner.write_table, [PermissionError(), PermissionError()]
+
+    def locked_at_first(*arguments):
+        if refusals:
+            raise refusals.pop()
+        write_table(*arguments)
+
+    monkeypatch.setattr(runner, "write_table", locked_at_first)
+    runner.analyze(TOY, bids, tmp_path / "out")
+    assert len(pd.read_csv(tmp_path / "out" / "results.tsv", sep="\t")) == 3
 
 
 def test_another_studys_results_are_not_overwritten(bids, tmp_path):

@@ -20,6 +20,7 @@ from offline_analysis.jobs import Workers
 from scanner_sim import write_cohort
 from tests.offline_analysis.synthetic import AFFINE, PLANTED, null_results, write_dataset
 from voxcore import atlas
+from voxcore.imaging.motion import MOTION_COLUMNS
 from voxcore.learning import NaiveBayes, RidgeLogistic
 from voxloop.cli import main
 
@@ -264,10 +265,10 @@ def test_motion_that_follows_the_blocks_is_reported_and_regressed_out(tmp_path):
         motion = rng.normal(size=(82, 6))
         for onset in pd.read_csv(path, sep="\t").query("trial_type == 'a'")["onset"]:
             motion[int(onset / 2) + 2 : int(onset / 2) + 4, 0] += 4
-        table = pd.DataFrame(motion, columns=decoding.settings.MOTION)
+        table = pd.DataFrame(motion, columns=MOTION_COLUMNS)
         name = path.name.replace("events", "desc-confounds_timeseries")
         table.to_csv(path.with_name(name), sep="\t", index=False)
     assert decode(tmp_path, permutations=0).settings.confounds == ()
     result = decode(tmp_path)
     assert "Head motion alone" in result.notes.warnings[0]
-    assert result.settings.confounds == decoding.settings.MOTION
+    assert result.settings.confounds == MOTION_COLUMNS

@@ -1,6 +1,7 @@
 """Odd input gives the right result or a clear error, never a silent one."""
 
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from offline_analysis import decoding
 from offline_analysis.jobs import Workers
+from offline_analysis.preprocess import prepared_runs
 from tests.offline_analysis.synthetic import AFFINE, PLANTED, write_dataset
 from voxcore.errors import UserError
 
@@ -33,6 +35,25 @@ def edit(path, change):
 def mask_file(root, values, affine):
     nib.Nifti1Image(values.astype(np.uint8), affine).to_filename(root / "roi.nii.gz")
     return root / "roi.nii.gz"
+
+
+def test_fmripreps_unaligned_runs_are_passed_over_or_refused(root):
+    derived = root / "derivatives" / "fmriprep"
+    func = derived / "sub-01" / "func"
+    func.mkdir(parents=True)
+    about = {"GeneratedBy": [{"Name": "fMRIPrep"}]}
+    (derived / "dataset_description.json").write_text(json.dumps(about), "utf-8")
+
+    def add_space(entity):
+        for path in root.glob("sub-01/func/*_bold.*"):
+            shutil.copy(path, func / path.name.replace("_bold", f"{entity}_desc-preproc_bold"))
+
+    add_space("")
+    with pytest.raises(UserError, match="does not align them"):
+        decode(derived, realign=True)
+    assert decode(derived).n_trials == 48
+    add_space("_space-MNI152NLin2009cAsym")
+    assert all(run.in_mni for run in prepared_runs(derived, root / "work", space="native"))
 
 
 def test_events_past_the_end_are_left_out_by_name(root):

@@ -116,13 +116,37 @@ def test_the_implicit_study_and_its_null(tmp_path):
         only = None if effect else ["explicit", "hit-vs-cr"]
         out = tmp_path / f"out{effect}"
         results[effect] = run_study(tmp_path / f"{effect}", out, only, "faces-implicit")
-    assert set(results[1.5]["analysis"]) == set(STUDIES[1].analyses) - {"overview"}
+    assert set(results[1.5]["analysis"]) == set(STUDIES[1].analyses) - {
+        "overview",
+        "between-experiments",
+    }
     assert row(results[1.5], "explicit").value > 0.7
     assert row(results[1.5], "implicit", "explicit_minus_implicit").value > 0.05
     assert abs(row(results[1.5], "explicit-to-implicit").value - 0.5) < 0.1
     assert row(results[1.5], "behaviour", "gender_accuracy", "published").value > 0.97
     for name in ("explicit", "hit-vs-cr"):
         assert abs(row(results[0], name).value - 0.5) < 0.1
+
+
+def test_the_experiments_are_compared(everything, tmp_path):
+    first, only = everything[1], ["between-experiments"]
+    bids = write_cohort("faces-implicit", tmp_path / "bids", 3, effect=0, runs=6, **SMALL)
+    with pytest.raises(UserError, match="--set experiment_1"):
+        run_study(bids, tmp_path / "out", only, "faces-implicit")
+    with pytest.raises(UserError, match="`performance` analysis"):
+        run_study(bids, tmp_path / "out", only, "faces-implicit", experiment_1=tmp_path)
+    both = [*only, "hit-vs-cr"]
+    results = run_study(bids, tmp_path / "out", both, "faces-implicit", experiment_1=first)
+    ours = pd.read_csv(tmp_path / "out/tables/hit-vs-cr_people.tsv", sep="\t")
+    theirs = pd.read_csv(first / "tables/performance_last-five-runs.tsv", sep="\t")
+    published = row(results, *only, "auc_difference", "published")
+    assert published.value == pytest.approx(
+        ours["published"].mean() - theirs["published"].mean(), abs=1e-4
+    )
+    assert published.value < -0.2 and published.p_value < 0.05
+    # No regrouping of three and three is as extreme but the true one and its mirror.
+    assert row(results, *only, "auc_difference").p_value == pytest.approx(2 / 20)
+    assert row(results, *only, "d_prime_difference").n == 6
 
 
 def test_what_is_left_out_is_named(copy, tmp_path):

@@ -36,6 +36,17 @@ def test_clusters_are_scipys_and_keep_times_and_signs_apart():
     assert {tuple(np.flatnonzero(labels == k + 1)) for k in range(labels.max())} == expected
 
 
+def test_means_over_people_match_scipy():
+    values = np.random.default_rng(0).normal(0.4, 1, (9, 3))
+    values[:2, 1], values[1:, 2] = np.nan, np.nan
+    intervals = inference.t_interval(values)
+    for column in (0, 1):
+        expected = stats.ttest_1samp(values[:, column], 0, nan_policy="omit")
+        assert inference.t_test_p(values[:, column]) == pytest.approx(expected.pvalue)
+        assert intervals[:, column] == pytest.approx(expected.confidence_interval())
+    assert inference.t_test_p(values[:, 2]) is None and np.isnan(intervals[:, 2]).all()
+
+
 def test_sign_flips_match_scipys_exact_test():
     maps = smooth_noise(np.random.default_rng(1), 7) + 2 * cube()
     test = inference.sign_flip_test(maps, MASK)

@@ -2,26 +2,28 @@
 
 import base64
 import contextlib
-import io
 import json
 import math
 import numbers
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from voxcore.files import write_atomically
+from voxcore.report.style import png
+
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 _PACKAGES = "voxloop numpy scipy numba pandas nibabel nilearn scikit-learn antspyx matplotlib"
-_DPI = 130
-_FOLD_ROWS = 25  # longer tables start folded
+_FOLD_ROWS = 30  # longer tables start folded
 _MOST_ROWS = 2000
 
 
@@ -44,7 +46,10 @@ def _cell(value: Any) -> str:
         return "–"
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         number = float(value)
-        return f"{number:.0f}" if abs(number) >= 100 and number % 1 == 0 else f"{number:.4g}"
+        if abs(number) < 0.001 or math.isinf(number):
+            return f"{number:.3g}"
+        decimals = 0 if number % 1 == 0 else 3 if abs(number) < 1 else 2 if abs(number) < 100 else 1
+        return f"{number:.{decimals}f}"
     return str(value)
 
 
@@ -60,12 +65,9 @@ class Section:
 
     def figure(self, figure: "Figure | bytes", caption: str = "") -> None:
         """Add a matplotlib figure, or the bytes of a PNG."""
-        if not isinstance(figure, bytes):
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format="png", dpi=_DPI)
-            figure = buffer.getvalue()
-        png = base64.b64encode(figure).decode("ascii")
-        self.blocks.append({"kind": "figure", "png": png, "caption": caption})
+        content = figure if isinstance(figure, bytes) else png(figure)
+        encoded = base64.b64encode(content).decode("ascii")
+        self.blocks.append({"kind": "figure", "png": encoded, "caption": caption})
 
     def table(self, table: "pd.DataFrame", caption: str = "") -> None:
         """Add a table, without its index."""
@@ -73,7 +75,7 @@ class Section:
         self.blocks.append(
             {
                 "kind": "table",
-                "columns": [str(column) for column in table.columns],
+                "columns": [str(column).replace("_", " ") for column in table.columns],
                 "numeric": [dtype.kind in "iuf" for dtype in table.dtypes],
                 "rows": [[_cell(value) for value in row] for row in rows],
                 "total": len(table),
@@ -83,8 +85,36 @@ class Section:
         )
 
 
+@dataclass(kw_only=True)
+class Notes:
+    """What a reader of a result must be told, each thing once."""
+
+    warnings: list[str] = field(default_factory=list)
+    exclusions: list[tuple[str, str]] = field(default_factory=list)
+    methods: list[str] = field(default_factory=list)
+
+    def warn(self, text: str) -> None:
+        """Something that a reader must know before trusting the result."""
+        _add_once(self.warnings, text)
+
+    def exclude(self, what: str, why: str) -> None:
+        _add_once(self.exclusions, (what, why))
+
+    def method(self, sentence: str) -> None:
+        """One step's contribution to the methods paragraph."""
+        _add_once(self.methods, sentence)
+
+    def include(self, other: "Notes") -> None:
+        for warning in other.warnings:
+            self.warn(warning)
+        for what, why in other.exclusions:
+            self.exclude(what, why)
+        for sentence in other.methods:
+            self.method(sentence)
+
+
 @dataclass
-class Report:
+class Report(Notes):
     """Headline figures, warnings, sections, then exclusions, methods, settings and versions."""
 
     title: str
@@ -92,18 +122,11 @@ class Report:
     simulated: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)  # resolved values, seeds included
     headlines: list[tuple[str, str, str]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
-    exclusions: list[tuple[str, str]] = field(default_factory=list)
-    methods: list[str] = field(default_factory=list)
 
     def headline(self, label: str, value: str, detail: str = "") -> None:
         """A large figure at the top of the page."""
         self.headlines.append((label, value, detail))
-
-    def warn(self, text: str) -> None:
-        """Something that a reader must know before trusting the result."""
-        _add_once(self.warnings, text)
 
     def section(self, title: str, text: str = "") -> Section:
         """The section with this title, begun if it is new."""
@@ -114,29 +137,27 @@ class Report:
             section.text(text)
         return section
 
-    def exclude(self, what: str, why: str) -> None:
-        _add_once(self.exclusions, (what, why))
-
-    def method(self, sentence: str) -> None:
-        """One step's contribution to the methods paragraph."""
-        _add_once(self.methods, sentence)
-
     def html(self) -> str:
-        source = resources.files("voxcore.report").joinpath("page.html").read_text(encoding="utf-8")
-        template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
         settings = {
-            name: value
+            name: "none"
+            if value is None
+            else value
             if isinstance(value, str)
             else json.dumps(value, default=str, ensure_ascii=False)
             for name, value in self.settings.items()
         }
-        return template.render(report=self, settings=settings, versions=versions())
+        return _template().render(report=self, settings=settings, versions=versions())
 
     def write(self, path: Path | str) -> Path:
         path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(self.html(), encoding="utf-8")
+        write_atomically(path, self.html().encode())
         return path
+
+
+@cache
+def _template() -> jinja2.Template:
+    source = resources.files("voxcore.report").joinpath("page.html").read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
 
 
 def _add_once(entries: list, entry: Any) -> None:

@@ -1,5 +1,6 @@
 """One look for every figure."""
 
+import io
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -7,6 +8,7 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's colours, which stay distinct with colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+CHANCE_LINE: dict[str, Any] = {"color": "0.55", "linestyle": "--", "linewidth": 0.9, "zorder": 0.5}
 
 
 def new_figure(
@@ -22,3 +24,9 @@ def new_figure(
         each.spines[["top", "right"]].set_visible(False)
         each.tick_params(labelsize=9)
     return figure, axes
+
+
+def png(figure: "Figure", dpi: int = 130) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()

@@ -13,7 +13,7 @@ def power(
     effect: tuple[float, ...] = (1.0,),
     subjects: tuple[int, ...] = (),
     runs: tuple[int, ...] = (),
-    cohorts: int = 40,
+    cohorts: int = 20,
     analysis: str | None = None,
     resolution: float | None = None,
     permutations: int = 99,
@@ -32,7 +32,7 @@ def power(
     effect
         Sizes of the planted effect. 1 is the paper's level, and 0 shows the false alarm rate.
     subjects
-        Numbers of people; by default the paper's.
+        Numbers of people; by default a quarter, half and all of the paper's.
     runs
         Numbers of runs for each person; by default the paper's.
     cohorts
@@ -40,7 +40,7 @@ def power(
     analysis
         The analysis to test, in place of the study's headline.
     resolution
-        Voxel size in mm. A coarse grid is much quicker, and only a rough guide.
+        Voxel size in mm; by default twice the paper's, which is several times quicker.
     permutations
         For each p-value.
     seed

@@ -5,13 +5,14 @@ from functools import partial
 from offline_analysis.studies.faces import comparisons, maps, paper, regions, variants
 from offline_analysis.studies.faces.across import across_participants
 from offline_analysis.studies.faces.behaviour import behaviour
+from offline_analysis.studies.faces.between import between_experiments
 from offline_analysis.studies.faces.live import live_model
 from offline_analysis.studies.faces.settings import (
     EXPERIMENT_1,
     EXPERIMENT_2,
     MAPPED,
     ExplicitOptions,
-    FaceOptions,
+    ImplicitOptions,
 )
 from offline_analysis.studies.frame import Study
 
@@ -57,9 +58,10 @@ STUDIES = [
             "behaviour": partial(behaviour, names=EXPERIMENT_2[:3]),
             **dict.fromkeys(EXPERIMENT_2, comparisons.comparison),
             "overview": partial(comparisons.overview, names=EXPERIMENT_2),
+            "between-experiments": between_experiments,
             "univariate": partial(maps.univariate, names=("explicit", "implicit"), p_value=0.01),
         },
-        options=FaceOptions,
+        options=ImplicitOptions,
         quick=_QUICK,
         paper_values=paper.IMPLICIT_VALUES,
     ),

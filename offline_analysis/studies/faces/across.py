@@ -6,22 +6,14 @@ import numpy as np
 import pandas as pd
 
 from offline_analysis.cache import Arrays
+from offline_analysis.inference import ALPHA, mean_known
 from offline_analysis.studies.faces import figures, group
 from offline_analysis.studies.faces.cohort import Problem, problems
 from offline_analysis.studies.faces.comparisons import said, whole_brain
 from offline_analysis.studies.faces.group import stacked
 from offline_analysis.studies.faces.settings import COMPARISONS, FIGURE_1, strength
-from offline_analysis.studies.faces.validation import (
-    METHODS,
-    TOLERANCE,
-    Method,
-    Round,
-    decide,
-    mean_known,
-    mean_roc,
-    rounds,
-)
-from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.faces.validation import TOLERANCE, Round, decide, mean_roc, rounds
+from offline_analysis.studies.frame import METHODS, Context, Method, NotPossible
 from voxcore.learning.metrics import auc, permutation_p, permute_within
 from voxcore.learning.ridge import fit_ridge, gram_matrix
 from voxcore.learning.splits import UNUSED, Splits
@@ -92,7 +84,8 @@ def across_participants(context: Context) -> None:
     options = context.options
     chosen = {name: problems(context, name) for name in FIGURE_1}
     for name in [name for name, people in chosen.items() if len(people) < FEWEST_PEOPLE]:
-        context.exclude(f"{name} across participants", f"only {len(chosen.pop(name))} people")
+        why = f"it needs {FEWEST_PEOPLE} people with the trials, and has {len(chosen.pop(name))}"
+        context.exclude(f"{name} across participants", why)
     if not chosen:
         raise NotPossible(f"It needs at least {FEWEST_PEOPLE} people with enough trials.")
     settings = options.across_penalty, options.draws, options.map_permutations
@@ -134,7 +127,7 @@ def _report(context: Context, name: str, people: dict[str, Arrays]) -> list[tupl
     own_p, aucs = stacked(people, "p"), {method: stacked(people, method) for method in METHODS}
     p_value = min(1.0, 2 * np.quantile(own_p, 0.5, method="higher"))
     group.report_mean(context, "auc", aucs["unbiased"], "unbiased", group=name, p_value=p_value)
-    context.result("people_significant", sum(own_p <= group.ALPHA), group=name, n=len(people))
+    context.result("people_significant", sum(own_p <= ALPHA), group=name, n=len(people))
     typical = np.quantile(stacked(people, "penalty"), 0.5, method="lower")
     context.result("penalty", typical, group=name, n=len(people))
     tests = p_value, group.report_published(context, aucs["published"], group=name)

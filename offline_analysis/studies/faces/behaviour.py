@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from offline_analysis.inference import mean_known, t_test_p
 from offline_analysis.studies.faces.cohort import cohort, problems
-from offline_analysis.studies.faces.group import report_mean, t_test_p
+from offline_analysis.studies.faces.group import report_mean
 from offline_analysis.studies.faces.settings import COMPARISONS, GENDERS, RATINGS
 from offline_analysis.studies.faces.trials import STATUSES, recognition_rates
-from offline_analysis.studies.faces.validation import mean_known
 from offline_analysis.studies.frame import Context
 
 _HEADINGS = ("R old", "HC old", "LC old", "LC new", "HC new")

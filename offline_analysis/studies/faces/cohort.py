@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from nibabel.affines import voxel_sizes
-from scipy import ndimage
 
 from offline_analysis.cache import Arrays, Cache, fingerprint
-from offline_analysis.decoding.masks import region_masks, user_mask
-from offline_analysis.decoding.settings import Settings
-from offline_analysis.decoding.trials import Notes
+from offline_analysis.masks import atlas_regions, mni_mask, mni_volume, same_grid
 from offline_analysis.studies.faces.patterns import FAULTS, Product, Recipe, RunReader
 from offline_analysis.studies.faces.settings import COMPARISONS, FaceOptions
 from offline_analysis.studies.faces.trials import screen
@@ -21,6 +18,7 @@ from offline_analysis.studies.frame import Context, NotPossible
 from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.errors import UserError
+from voxcore.report import Notes
 
 GRID_MM = 4.0
 DILATION_MM = 3.0
@@ -80,10 +78,7 @@ def cohort(context: Context) -> Cohort:
     """The study's people, with what was left out of them entered in the report."""
     found = context.once(_assemble)
     context.runs(resolution=GRID_MM)
-    for warning in found.notes.warnings:
-        context.warn(warning)
-    for who, why in found.notes.exclusions:
-        context.exclude(who, why)
+    context.include(found.notes)
     options, recipe = context.options, found.recipe
     mask = "given" if options.mask or options.atlas else "cerebral, non-motor AAL"
     context.methods(
@@ -159,12 +154,11 @@ def too_few_trials(context: Context) -> NotPossible:
 
 def _assemble(context: Context) -> Cohort:
     options = context.options
-    kept, exclusions, warnings = screen(context.runs(resolution=GRID_MM), options)
+    kept = screen(context.runs(resolution=GRID_MM), options, notes := Notes())
     if not kept:
-        raise UserError("Nobody is left: " + "; ".join(map(": ".join, exclusions[:3])) + ".")
-    notes = Notes(warnings, exclusions)
+        raise UserError("Nobody is left: " + "; ".join(map(": ".join, notes.exclusions[:3])) + ".")
     runs = [run for usable in kept.values() for run, _ in usable]
-    recipe, regions = _space(runs, options, notes)
+    recipe, regions = _space(runs, options)
 
     needed: dict[str, Product] = {"searchlight": "unsmoothed", "univariate": "betas"}
     products: set[Product] = {"outliers", *(needed.get(n, "smoothed") for n in context.planned)}
@@ -186,7 +180,7 @@ def _assemble(context: Context) -> Cohort:
             causes = ", ".join(f"{FAULTS[k]} {n}" for k, n in enumerate(counts) if k and n)
             notes.exclude(f"{counts[1:].sum()} of sub-{subject}'s {counts.sum()} trials", causes)
         own = tuple(run for run, _ in usable)
-        version = fingerprint(own, [run.files for run in own], recipe)
+        version = fingerprint(own, recipe)
         people.append(Person(subject, version, own, recipe, str(context.cache.folder)))
     return Cohort(people, tables, recipe, regions, notes)
 
@@ -196,32 +190,23 @@ def _prepare(run: Run, recipe: Recipe, cache: Cache, products: Sequence[Product]
     return {product: reader.get(product) for product in products}["outliers"]
 
 
-def _space(
-    runs: Sequence[Run], options: FaceOptions, notes: Notes
-) -> tuple[Recipe, dict[str, np.ndarray]]:
+def _space(runs: Sequence[Run], options: FaceOptions) -> tuple[Recipe, dict[str, np.ndarray]]:
     """The data's grid if it is one and about as coarse as the paper's, and else the 4 mm grid."""
     first = runs[0]
     shape, affine = first.shape[:3], first.affine
-    shared = all(run.shape[:3] == shape and np.allclose(run.affine, affine) for run in runs)
+    shared = all(same_grid(run, first) for run in runs)
     if not shared or voxel_sizes(affine).min() < 0.85 * GRID_MM:
         shape, affine = atlas.mni_grid(GRID_MM)
-
-    def regridded(values: np.ndarray) -> np.ndarray:
-        matrix = np.linalg.inv(first.affine) @ affine
-        return ndimage.affine_transform(
-            values.astype(int), matrix, output_shape=shape, order=0, mode="grid-constant"
-        )
-
-    files = partial(Settings, ("old", "new"))
-    if options.atlas and (given := region_masks(first, files(atlas=options.atlas), notes)):
-        labels, named = regridded(given[0]), given[1]
+    if options.atlas:
+        labels, named = atlas_regions(mni_volume(options.atlas, shape, affine), options.atlas)
     else:
         labels = atlas.label_image(shape, affine, DILATION_MM)
         barred = atlas.region_labels(["motor", "cerebellum"])
         named = {name: [k] for k, name in enumerate(atlas.region_names(), 1) if k not in barred}
-    limit = user_mask(first, files(mask=options.mask), notes)
-    mask = np.isin(labels, np.concatenate(list(named.values())))
-    mask = mask if limit is None else regridded(limit) > 0
+    if options.mask:
+        mask = mni_mask(options.mask, shape, affine)
+    else:
+        mask = np.isin(labels, [label for own in named.values() for label in own])
     if not mask.any():
         raise UserError(f"The mask holds no voxel of {first.path.name}. Is it in MNI space?")
     regions = {name: np.flatnonzero(np.isin(labels[mask], own)) for name, own in named.items()}

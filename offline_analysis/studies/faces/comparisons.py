@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from offline_analysis.cache import Arrays
+from offline_analysis.inference import mean_known
 from offline_analysis.studies.faces import figures, group
 from offline_analysis.studies.faces.cohort import cohort, for_comparisons, for_each, too_few_trials
 from offline_analysis.studies.faces.group import stacked
@@ -14,13 +15,11 @@ from offline_analysis.studies.faces.settings import COMPARISONS, EXPERIMENT_1
 from offline_analysis.studies.faces.trials import recognition_rates
 from offline_analysis.studies.faces.validation import (
     COVERAGES,
-    METHODS,
     TIME_BINS,
     accuracy_by_confidence,
     classify,
-    mean_known,
 )
-from offline_analysis.studies.frame import Context
+from offline_analysis.studies.frame import METHODS, Context
 from voxcore.learning.metrics import permutation_p
 from voxcore.report import format_p, new_figure
 
@@ -47,7 +46,8 @@ def classifier_settings(context: Context) -> dict[str, Any]:
 
 
 def whole_brain(context: Context, name: str) -> dict[str, Arrays]:
-    return for_each(context, classify, name, **classifier_settings(context), match_times=True)
+    settings = classifier_settings(context)
+    return for_each(context, classify, name, **settings, match_times=not context.brief)
 
 
 def report_forms(context: Context, people: dict[str, Arrays], **row: Any) -> tuple[str, np.ndarray]:
@@ -75,6 +75,8 @@ def comparison(context: Context) -> None:
         raise too_few_trials(context)
     title, paper = COMPARISONS[name].title, context.study.paper_value(name, "auc")
     sentence, own_p = report_forms(context, people)
+    if context.brief:
+        return
     context.text(f"{title}: {sentence} The paper found {paper:.2f}.")
     if name in _HEADLINES:
         mean = mean_known(stacked(people, "unbiased"))
@@ -130,17 +132,12 @@ def overview(context: Context, names: tuple[str, ...]) -> None:
     ]
     columns = ["Comparison", "People", "Unbiased", "Published procedure", "Paper"]
     context.table("auc", pd.DataFrame(rows, columns=columns), "Mean AUC.")
-    differences = []
-    for first, second in _PAIRED:
-        if first in results and second in results:
-            a, b, where = results[first], results[second], {"group": first, "level": second}
-            for method in METHODS:
-                change, p = group.report_difference(
-                    context, "auc_difference", a, b, method, **where
-                )
-                differences.append((first, second, method, round(change, 3), p))
-    table = pd.DataFrame(differences, columns=["Comparison", "Minus", "Method", "Difference", "p"])
-    context.table("differences", table, "Paired tests between comparisons, uncorrected.")
+    if pairs := [pair for pair in _PAIRED if results.keys() >= set(pair)]:
+        context.text("Below, paired tests of the first comparison minus the second, uncorrected.")
+    for first, second in pairs:
+        a, b, where = results[first], results[second], {"group": first, "level": second}
+        for method in METHODS:
+            group.report_difference(context, "auc_difference", a, b, method, **where)
 
 
 def confidence(context: Context) -> None:
@@ -205,3 +202,13 @@ def performance(context: Context) -> None:
     if late := for_each(context, classify, "hit-vs-cr", start, **classifier_settings(context)):
         sentence, _ = report_forms(context, late, level="last-five-runs")
         context.text(f"The last five runs alone: {sentence} The paper found 0.77.")
+        context.table("last-five-runs", person_scores(context, late, start), show=False)
+
+
+def person_scores(context: Context, people: dict[str, Arrays], after_run: int = 0) -> pd.DataFrame:
+    """Each person's d′ and AUC in both forms, by which the two experiments are compared."""
+    trials = (cohort(context).trials[who] for who in people)
+    d_prime = [recognition_rates(own[own["number"] > after_run])[1] for own in trials]
+    aucs = {str(method): stacked(people, method) for method in METHODS}
+    table = pd.DataFrame({"subject": list(people), "d_prime": d_prime, **aucs})
+    return table.assign(simulated=int(context.outcome.simulated))

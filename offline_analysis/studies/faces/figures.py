@@ -7,10 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from offline_analysis.cache import Arrays
-from offline_analysis.studies.faces.group import CHANCE, stacked, standard_error
+from offline_analysis.inference import mean_known, standard_error
+from offline_analysis.studies.faces.group import CHANCE, stacked
 from offline_analysis.studies.faces.settings import COMPARISONS
-from offline_analysis.studies.faces.validation import FALSE_RATES, METHODS, mean_known
-from voxcore.report import PALETTE, new_figure
+from offline_analysis.studies.faces.validation import FALSE_RATES
+from offline_analysis.studies.frame import METHODS
+from voxcore.report import CHANCE_LINE, PALETTE, new_figure
 
 Results = Mapping[str, Mapping[str, Arrays]]  # by comparison, then by subject
 
@@ -19,7 +21,6 @@ FAMILIES = (
     ("r-vs-lc", "r-vs-hc", "hc-vs-lc", "lc-hit-vs-miss", "lc-fa-vs-cr"),
 )
 _STYLES = {"unbiased": "-", "published": "--"}
-_CHANCE_LINE: dict = {"color": "0.6", "linewidth": 0.8, "linestyle": ":"}
 ROC_KEY = (
     "Solid curves and filled dots are unbiased; dashed curves and open dots are the published "
     "procedure. A dot is a person and a bar the mean."
@@ -40,6 +41,7 @@ def roc_figure(results: Results, paper: Mapping[str, float | None]) -> Figure:
     figure, axes = new_figure(
         len(panels), 2, (9.5, height * len(panels)), squeeze=False, width_ratios=(1, 1.5)
     )
+    figure.set_layout_engine("constrained", hspace=0.06)
     for names, (curves, dots) in zip(panels, axes, strict=True):
         for place, (name, colour) in enumerate(zip(names, PALETTE, strict=False)):
             for method, shift in zip(METHODS, (-0.18, 0.18), strict=True):
@@ -52,10 +54,13 @@ def roc_figure(results: Results, paper: Mapping[str, float | None]) -> Figure:
                 dots.vlines(mean_known(aucs), place + shift - 0.15, place + shift + 0.15, "black")
             if (published := paper.get(name)) is not None:
                 dots.plot(published, place, "D", color="black", markersize=4.5)
-        curves.plot([0, 1], [0, 1], **_CHANCE_LINE)
+        curves.plot([0, 1], [0, 1], **CHANCE_LINE)
         curves.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
-        dots.axvline(CHANCE, **_CHANCE_LINE)
-        dots.set_yticks(range(len(names)), [COMPARISONS[name].title for name in names])
+        dots.axvline(CHANCE, **CHANCE_LINE)
+        if len(results) == 1:
+            dots.set_yticks([-0.18, 0.18], METHODS)
+        else:
+            dots.set_yticks(range(len(names)), [COMPARISONS[name].title for name in names])
         dots.set(xlabel="AUC", xlim=(min(0.3, dots.get_xlim()[0]), 1.01))
         dots.set_ylim(len(names) - 0.5, -0.5)
     return figure
@@ -68,7 +73,7 @@ def draw_means(
     for (name, people), colour in zip(results.items(), PALETTE * 2, strict=False):
         for method in METHODS:
             values = stacked(people, method) if row is None else stacked(people, method)[:, row]
-            means, errors = mean_known(values), [standard_error(column) for column in values.T]
+            means, errors = mean_known(values), standard_error(values)
             end = len(positions) - joined
             label = COMPARISONS[name].title if method == "unbiased" else None
             axes.plot(positions[:end], means[:end], _STYLES[method], color=colour, label=label)
@@ -76,5 +81,5 @@ def draw_means(
             axes.errorbar(
                 positions, means, errors, fmt="o", color=colour, mfc=fill, ms=4, elinewidth=0.7
             )
-    axes.axhline(CHANCE, **_CHANCE_LINE)
+    axes.axhline(CHANCE, **CHANCE_LINE)
     axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))

@@ -7,11 +7,10 @@ import numpy as np
 from scipy import stats
 
 from offline_analysis.cache import Arrays
-from offline_analysis.studies.faces.validation import Method, mean_known
-from offline_analysis.studies.frame import Context
+from offline_analysis.inference import ALPHA, mean_known, sign_flips, t_interval, t_test_p
+from offline_analysis.studies.frame import Context, Method
 from voxcore.learning.metrics import permutation_p
 
-ALPHA = 0.05
 CHANCE = 0.5
 
 
@@ -20,30 +19,14 @@ def stacked(people: Mapping[str, Arrays], key: str) -> np.ndarray:
     return np.array([result[key] for result in people.values()])
 
 
-def standard_error(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.std(ddof=1) / np.sqrt(len(known))) if len(known) > 1 else np.nan
-
-
-def t_test_p(differences: np.ndarray) -> float | None:
-    """Two-sided, against zero; None for one person or no spread."""
-    known, error = differences[~np.isnan(differences)], standard_error(differences)
-    return float(2 * stats.t.sf(abs(known.mean()) / error, len(known) - 1)) if error > 0 else None
-
-
-def sign_flips(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Group means (count, ...) of `values` (people, ...) with people's signs flipped at random."""
-    return rng.choice([-1.0, 1.0], (count, len(values))) @ values / len(values)
-
-
 def report_mean(
     context: Context, measure: str, values: np.ndarray, method: Method, **row: Any
 ) -> float:
     """A row for the mean over people, with its 95% interval."""
     n, mean = int((~np.isnan(values)).sum()), float(mean_known(values))
-    reach = stats.t.ppf(0.975, n - 1) * standard_error(values) if n > 1 else np.nan
     if n:
-        context.result(measure, mean, method, n=n, ci_low=mean - reach, ci_high=mean + reach, **row)
+        low, high = t_interval(values)
+        context.result(measure, mean, method, n=n, ci_low=low, ci_high=high, **row)
     return mean
 
 
@@ -91,6 +74,8 @@ def report_difference(
     change = change[~np.isnan(change)]
     p_value = t_test_p(change)
     if method == "unbiased" and len(change) > 1:
-        null = sign_flips(change, 10_000, context.rng(measure, row))
+        null = (
+            sign_flips(len(change), 10_000, context.seed_for(measure, row)) @ change / len(change)
+        )
         p_value = float(permutation_p(abs(change.mean()), np.abs(null)))
     return report_mean(context, measure, change, method, p_value=p_value, **row), p_value

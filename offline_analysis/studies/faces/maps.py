@@ -4,13 +4,19 @@ import numpy as np
 from scipy import ndimage, stats
 
 from offline_analysis.cache import Arrays
-from offline_analysis.inference import cluster_table, one_sample_t, sign_flip_test
+from offline_analysis.inference import (
+    ALPHA,
+    cluster_table,
+    mean_known,
+    one_sample_t,
+    sign_flip_test,
+)
 from offline_analysis.studies.faces.cohort import Problem, cohort, for_comparisons, problems
 from offline_analysis.studies.faces.group import CHANCE, stacked
 from offline_analysis.studies.faces.regions import scores_in_sets
 from offline_analysis.studies.faces.settings import COMPARISONS, SUBJECTIVE, Comparison
-from offline_analysis.studies.faces.validation import METHODS, TOLERANCE, mean_known, rounds
-from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.faces.validation import TOLERANCE, rounds
+from offline_analysis.studies.frame import METHODS, Context, NotPossible
 from voxcore.learning.ridge import fit_ridge, gram_matrix
 from voxcore.learning.searchlight_spheres import sphere_neighbours
 
@@ -173,6 +179,8 @@ def _corrected(
         return
     permutations, seed = context.options.map_permutations, context.seed_for(context.analysis, name)
     test = sign_flip_test(maps - chance, recipe.mask, permutations, seed, two_sided)
+    if 2 ** (len(maps) - two_sided) < 1 / ALPHA:
+        context.warn(f"Corrected maps of {len(maps)} people can't reach p ≤ 0.05, however strong.")
     shown = np.where(test.significant() != 0, mean, 0)
     caption = f"{title}, unbiased: {what} in clusters at family-wise p ≤ 0.05."
     _save(context, f"{name}_unbiased", mean)

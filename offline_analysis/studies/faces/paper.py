@@ -86,6 +86,8 @@ IMPLICIT_VALUES: dict[tuple, float] = {
         "response_time", (1.729, 1.802, 2.035, 1.888, None), (None, None, 1.987, 1.893, 1.744)
     ),
     ("hit-vs-cr", "auc"): 0.81,
+    ("between-experiments", "d_prime_difference"): 0.62,
+    ("between-experiments", "auc_difference"): 0.04,
     ("explicit", "auc"): 0.71,
     ("implicit", "auc"): 0.56,
     ("implicit", "explicit_minus_implicit"): 0.15,

@@ -10,6 +10,7 @@ from nibabel.affines import voxel_sizes
 
 from offline_analysis import glm
 from offline_analysis.cache import Arrays, Cache
+from offline_analysis.cleaning import slow_cosines, standardise, unusable_volumes
 from offline_analysis.studies.faces.trials import read_trials, task_sidecar
 from voxcore.bids import Run
 from voxcore.errors import UserError
@@ -19,7 +20,7 @@ from voxcore.patterns import trial_weights
 
 WINDOW = (4.0, 8.0)  # seconds from onset: volumes 2 and 3
 TRIAL_SECONDS = 10.0
-HIGH_PASS_HZ = 0.01
+HIGH_PASS_SECONDS = 100.0
 FAULTS = ("", "head motion", "global signal", "volumes missing", "shown in an earlier take")
 
 Product = Literal["outliers", "smoothed", "unsmoothed", "betas"]
@@ -40,14 +41,9 @@ def clean(series: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(volumes, voxels) without linear, quadratic and slow trends, z-scored; 0 where constant."""
     span = np.ptp(times) + np.diff(times).min()
     position = (times - times[0] + np.diff(times).min() / 2) / span
-    cycles = np.arange(1, int(2 * span * HIGH_PASS_HZ + 1e-9) + 1)
-    trends = np.column_stack([np.vander(position, 3), np.cos(np.pi * np.outer(position, cycles))])
-    basis = np.linalg.qr(trends)[0].astype(np.float32)
-    rest = series - series[0]
-    rest -= basis @ (basis.T @ rest)
-    spread = np.sqrt(np.einsum("tv,tv->v", rest, rest) / len(rest))
-    rest *= np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
-    return rest
+    cosines = slow_cosines(position, span, HIGH_PASS_SECONDS)
+    trends = np.column_stack([cosines, position, position**2])
+    return standardise(series, np.linalg.qr(trends)[0])
 
 
 class RunReader:
@@ -59,7 +55,7 @@ class RunReader:
         self.seen_before = task_sidecar(run).get("TrialsSeenBefore") or 0
 
     def get(self, product: Product) -> Arrays:
-        inputs = self.run, self.run.files, self.recipe, self.seen_before
+        inputs = self.run, self.recipe, self.seen_before
         return self.cache.get(f"faces-{product}", inputs, getattr(self, f"_{product}"))
 
     def _outliers(self) -> Arrays:
@@ -116,15 +112,12 @@ class RunReader:
     def _series(self, fwhm: float) -> np.ndarray:
         """(volumes, voxels of the mask), smoothed on the run's own grid."""
         data, affine, mask = self._data, self.run.affine, self.recipe.mask
-        volumes = (data[..., t] for t in range(data.shape[3]))
-        if fwhm:
-            volumes = map(Smoother(data.shape, voxel_sizes(affine), fwhm), volumes)  # type: ignore[assignment]
         to_run = np.linalg.inv(affine) @ self.recipe.affine
-        if mask.shape == data.shape[:3] and np.allclose(to_run, np.eye(4), atol=1e-3):
-            columns = np.ravel_multi_index(np.nonzero(mask), mask.shape, order="F")
-            return np.stack([volume.T.take(columns) for volume in volumes])
+        if mask.shape == data.shape[:3] and np.allclose(to_run, np.eye(4), atol=0.01):
+            return glm.smoothed_series(data, affine, mask, fwhm)
+        smooth = Smoother(data.shape, voxel_sizes(affine), fwhm)
         points = np.asfortranarray(np.argwhere(mask), np.float32)
-        return np.stack([resample(volume, points, to_run, cubic=False) for volume in volumes])
+        return np.stack([resample(smooth(own.T), points, to_run, cubic=False) for own in data.T])
 
     @cached_property
     def _smooth_series(self) -> np.ndarray:
@@ -141,11 +134,7 @@ class RunReader:
     @cached_property
     def _steady(self) -> np.ndarray:
         """Which volumes count: not those of T1 settling, nor any that were lost."""
-        steady = np.ones(self.run.n_volumes, bool)
-        steady[self.run.missing_volumes] = False
-        steady[: self.run.sidecar.get("UnsteadyVolumes", 0)] = False
-        if (confounds := self.run.confounds()) is not None:
-            steady &= ~confounds.filter(like="non_steady_state").to_numpy().any(axis=1)
+        steady = ~unusable_volumes(self.run, self.run.confounds())
         if steady.sum() < 10:
             raise UserError(
                 f"{self.run.path} has only {steady.sum()} usable volumes. Remove this run."

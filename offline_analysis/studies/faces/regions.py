@@ -5,14 +5,14 @@ import pandas as pd
 from scipy import sparse
 
 from offline_analysis.cache import Arrays
-from offline_analysis.inference import max_statistic_p
+from offline_analysis.inference import max_statistic_p, mean_known, sign_flips, t_test_p
 from offline_analysis.studies.faces import figures, group
 from offline_analysis.studies.faces.cohort import Problem, cohort, for_comparisons
 from offline_analysis.studies.faces.comparisons import classifier_settings, report_forms
 from offline_analysis.studies.faces.group import CHANCE, stacked
 from offline_analysis.studies.faces.settings import COMPARISONS, MAPPED
-from offline_analysis.studies.faces.validation import METHODS, classify, mean_known, rounds
-from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.faces.validation import classify, rounds
+from offline_analysis.studies.frame import METHODS, Context, NotPossible
 from voxcore.learning.searchlight_maps import logistic_scores
 
 _TOP = 10
@@ -57,11 +57,11 @@ def regions(context: Context) -> None:
         means, cells = pd.DataFrame(index=list(named)), pd.DataFrame(index=list(named))
         for name, people in results.items():
             aucs = stacked(people, method)
-            p_values = [group.t_test_p(column - CHANCE) for column in aucs.T]
+            p_values = [t_test_p(column - CHANCE) for column in aucs.T]
             if method == "unbiased" and len(aucs) > 1:
                 above = np.nan_to_num(aucs - CHANCE)
-                null = group.sign_flips(above, options.map_permutations, context.rng(name))
-                p_values = list(max_statistic_p(above.mean(axis=0), null))
+                flips = sign_flips(len(above), options.map_permutations, context.seed_for(name))
+                p_values = list(max_statistic_p(above.sum(axis=0), flips @ above))
             for region, column, p_value in zip(named, aucs.T, p_values, strict=True):
                 where = {"group": name, "region": region, "p_value": p_value}
                 group.report_mean(context, "auc", column, method, **where)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import (
+    DirectoryPath,
     Field,
     FilePath,
     NonNegativeFloat,
@@ -87,6 +88,10 @@ class FaceOptions(Options):
     @property
     def C(self) -> float:
         return strength(self.penalty)
+
+
+class ImplicitOptions(FaceOptions):
+    experiment_1: DirectoryPath | None = None  # its results, to compare with
 
 
 class ExplicitOptions(FaceOptions):

@@ -11,12 +11,11 @@ from voxcore.bids import Run
 from voxcore.bids.events import match_labels
 from voxcore.bids.layout import read_json
 from voxcore.errors import UserError, suggest
+from voxcore.report import Notes
 
 STATUSES = ("old", "new")
 POOR_D_PRIME = 0.45  # the paper left out people with 0.39 and 0.43
 SLOW_SECONDS, SLOW_SHARE = 5.0, 0.25
-
-Exclusions = list[tuple[str, str]]
 
 
 def task_sidecar(run: Run) -> dict[str, Any]:
@@ -70,38 +69,38 @@ def recognition_rates(trials: pd.DataFrame) -> tuple[float, float]:
 
 
 def screen(
-    people: dict[str, list[Run]], options: FaceOptions
-) -> tuple[dict[str, list[tuple[Run, pd.DataFrame]]], Exclusions, list[str]]:
-    """Each person's usable runs with their trials, what was left out, and warnings."""
+    people: dict[str, list[Run]], options: FaceOptions, notes: Notes
+) -> dict[str, list[tuple[Run, pd.DataFrame]]]:
+    """Each person's usable runs with their trials. What is left out goes into `notes`."""
     expected = {run.name.run for runs in people.values() for run in runs} - {None}
-    kept, exclusions, warnings = {}, [], []
+    kept = {}
     for subject, runs in people.items():
         who, usable = f"sub-{subject}", []
         for number in sorted(expected - {run.name.run for run in runs}):  # type: ignore[type-var]
-            exclusions.append((f"{who} run {number}", "missing; the other runs are used"))
+            notes.exclude(f"{who} run {number}", "missing; the other runs are used")
         for run in runs:
             trials = read_trials(run)
             if (unanswered := (trials["response"] == "").mean()) > options.max_unanswered:
-                exclusions.append((run.name.stem, f"{unanswered:.0%} of trials have no response"))
+                notes.exclude(run.name.stem, f"{unanswered:.0%} of trials have no response")
             else:
                 usable.append((run, trials))
         if not usable:
-            exclusions.append((who, "no usable run"))
+            notes.exclude(who, "no usable run")
             continue
         if any(task_sidecar(run).get("PlaceholderFaces") for run, _ in usable):
-            warnings.append(f"{who} saw drawn placeholder faces, not photographs.")
+            notes.warn(f"{who} saw drawn placeholder faces, not photographs.")
         everything = pd.concat([trials for _, trials in usable])
         d_prime = recognition_rates(everything)[1]
         if options.min_d_prime is not None and d_prime < options.min_d_prime:
-            exclusions.append((who, f"d′ is {d_prime:.2f}, under {options.min_d_prime:g}"))
+            notes.exclude(who, f"d′ is {d_prime:.2f}, under {options.min_d_prime:g}")
             continue
         if d_prime < POOR_D_PRIME:
-            warnings.append(
+            notes.warn(
                 f"{who} has a d′ of {d_prime:.2f} and is kept. The paper left out people with "
                 f"0.39 and 0.43; --set min_d_prime={POOR_D_PRIME} does the same."
             )
         if (slow := (everything["response_time"] > SLOW_SECONDS).mean()) > SLOW_SHARE:
-            exclusions.append((who, f"{slow:.0%} of responses took over {SLOW_SECONDS:g} s"))
+            notes.exclude(who, f"{slow:.0%} of responses took over {SLOW_SECONDS:g} s")
             continue
         kept[subject] = usable
-    return kept, exclusions, warnings
+    return kept

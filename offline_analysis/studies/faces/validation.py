@@ -8,18 +8,16 @@ without any signal would score below chance.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from offline_analysis.cache import Arrays
+from offline_analysis.inference import mean_known
 from offline_analysis.studies.faces.cohort import Problem
+from offline_analysis.studies.frame import METHODS, Method
 from voxcore.learning.metrics import auc, permute_within, roc_curve
 from voxcore.learning.ridge import fit_ridge, gram_matrix, standardized
 from voxcore.learning.splits import TRAIN_ONLY, UNUSED, Splits, equal_classes
-
-Method = Literal["unbiased", "published"]
-METHODS: tuple[Method, Method] = ("unbiased", "published")
 
 FOLDS = 10
 FALSE_RATES = np.linspace(0, 1, 81)
@@ -91,12 +89,6 @@ def decide(gram: np.ndarray, splits: Splits, C: float) -> np.ndarray:
         return np.full(splits.labels.shape, np.nan)
     fits = fit_ridge(gram, splits.labels[splits.repeat], splits.weights, C, TOLERANCE)
     return splits.held_out(fits.decision)
-
-
-def mean_known(values: np.ndarray | list, axis: int = 0) -> np.ndarray:
-    """The mean of the values that are not NaN, and NaN if there are none."""
-    count = (~np.isnan(values)).sum(axis=axis)
-    return np.nansum(values, axis=axis) / np.where(count > 0, count, np.nan)
 
 
 def mean_roc(pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

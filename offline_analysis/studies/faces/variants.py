@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from offline_analysis.cache import Arrays
+from offline_analysis.inference import mean_known
 from offline_analysis.studies.faces import figures, group
 from offline_analysis.studies.faces.cohort import Problem, cohort, for_comparisons
-from offline_analysis.studies.faces.settings import COMPARISONS, strength
-from offline_analysis.studies.faces.validation import METHODS, Round, decide, mean_known, rounds
-from offline_analysis.studies.frame import Context
+from offline_analysis.studies.faces.settings import strength
+from offline_analysis.studies.faces.validation import Round, decide, rounds
+from offline_analysis.studies.frame import METHODS, Context
 from voxcore.learning.elastic_net import TrainingSet, lambda_sequence
 from voxcore.learning.metrics import auc
 from voxcore.learning.ridge import gram_matrix
@@ -141,21 +141,16 @@ def _report(
     caption: str,
     apart: int = 0,
 ) -> None:
-    rows = []
     for name, people in results.items():
         for method in METHODS:
-            means = [
+            for level, aucs in zip(levels, group.stacked(people, method).T, strict=True):
                 group.report_mean(context, "auc", aucs, method, group=name, level=level)
-                for level, aucs in zip(levels, group.stacked(people, method).T, strict=True)
-            ]
-            rows.append((COMPARISONS[name].title, method, *np.round(means, 3)))
     figure, axes = new_figure(size=(max(4.5, 0.85 * len(levels)), 3.4))
     figures.draw_means(axes, np.arange(len(levels)), results, joined=apart)
     axes.set(xticks=range(len(levels)), xticklabels=levels, xlabel=axis, ylabel="AUC")
     axes.set_xlim(-0.5, len(levels) - 0.5)
     key = "Mean ± SEM; filled points are unbiased, and open ones the published procedure."
     context.figure("auc", figure, f"{caption} {key}")
-    context.table("auc", pd.DataFrame(rows, columns=["Comparison", "Method", *levels]), "Mean AUC.")
     context.methods(
         f"Classifiers, penalties and voxel counts were compared on {context.options.draws} "
         "draw(s) of equal classes."

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from offline_analysis.studies.frame import Context
+from offline_analysis.studies.frame import METHODS, Context
 from offline_analysis.studies.honesty.trials import INTENTIONS, trials_of, usable_people
 
 
@@ -30,7 +30,7 @@ def behaviour(context: Context) -> None:
     )
     context.table("people", table, "The share of each person's trials that are valid.")
     valid = table.loc[table["analysed"] == "yes", "valid"]
-    for method in ("unbiased", "published") if len(valid) else ():
+    for method in METHODS if len(valid) else ():
         context.result("accuracy", valid.mean(), method, n=len(valid))
         context.result("lowest_accuracy", valid.min(), method, n=len(valid))
         context.result("highest_accuracy", valid.max(), method, n=len(valid))

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from offline_analysis.cache import Arrays
-from offline_analysis.inference import Lattice, cluster_table, group_permutation_test
+from offline_analysis.inference import ALPHA, Lattice, cluster_table, group_permutation_test, tail_p
 from offline_analysis.studies.frame import Context
 from offline_analysis.studies.honesty import group_maps
 from offline_analysis.studies.honesty.fir import TIMES, Cohort, load_cohort
-from offline_analysis.studies.honesty.group_maps import ALPHA
 from voxcore.honesty_regions import TABLE_1, PaperRegion
 from voxcore.learning import sphere_neighbours
 
@@ -68,7 +67,7 @@ def by_size(context: Context, maps: np.ndarray, two_sided: bool = False) -> Find
     """The paper's test of `maps` (people, times, voxels) against 0, at each time by itself."""
     cohort = context.once(load_cohort)
     t, sizes = group_maps.sized_clusters(maps, cohort.mask, context.options.cluster_p, two_sided)
-    p_values = group_maps.size_p(sizes, context.once(noise_sizes))
+    p_values = tail_p(sizes, context.once(noise_sizes))
     p_values[sizes < context.options.least_cluster] = 1
     return findings(cohort, t, p_values)
 
@@ -86,7 +85,7 @@ def _group_tests(context: Context) -> list[Arrays]:
         context.workers,
         "group-test",
         partial(_test_without, *inputs),
-        range(-1, len(maps)),
+        range(-1, 0 if context.brief else len(maps)),
         inputs,
         "Permutations over space and time",
         threads=True,
@@ -103,8 +102,7 @@ def _test_without(
 
 def unbiased(context: Context) -> Findings:
     test = context.once(_group_tests)[0]
-    p_values = test["p_cluster"]
-    return findings(context.once(load_cohort), test["z"], p_values)
+    return findings(context.once(load_cohort), test["z"], test["p_cluster"])
 
 
 def voxel_p_values(context: Context) -> np.ndarray:

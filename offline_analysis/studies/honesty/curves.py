@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
-from offline_analysis.inference import max_statistic_p
+from offline_analysis.inference import max_z_p, t_interval
 from voxcore.learning import permutation_p
 
 
@@ -37,18 +36,11 @@ def over_people(values: np.ndarray, median: bool = False) -> np.ndarray:
     return np.where(enough, average(np.where(enough, values, 0), axis=0), np.nan)
 
 
-def corrected_p(values: np.ndarray) -> np.ndarray:
-    """Family-wise p of `values[0]` against the permutations after it, on a common z scale."""
-    values = values.astype(float)
-    z = (values - values.mean(axis=0)) / values.std(axis=0).clip(1e-6)
-    return max_statistic_p(z[0], z[1:])
-
-
 def unbiased_curves(by_direction: np.ndarray, people: np.ndarray | None = None) -> Curves:
     """From (directions, 1 + permutations, regions, levels). `people` gives a group its interval."""
     values = by_direction.mean(axis=0)
     interval = np.full((2, *values.shape[1:]), np.nan) if people is None else _interval(people)
-    p_values, gain_p = corrected_p(values), corrected_p(gain_index(values))
+    p_values, gain_p = max_z_p(values), max_z_p(gain_index(values))
     return Curves(values[0], interval, _band(values[1:]), p_values, gain_p, by_direction[:, 0])
 
 
@@ -87,12 +79,7 @@ def published_group(people: list[Curves]) -> Curves:
 
 
 def _interval(values: np.ndarray) -> np.ndarray:
-    """Student's 95% interval of the mean over the first axis."""
-    count, mean = np.isfinite(values).sum(axis=0), over_people(values)
-    degrees = np.where(count > 1, count - 1, np.nan)
-    error = np.sqrt(over_people((values - mean) ** 2) / degrees)
-    half = special.stdtrit(degrees, 0.975) * error
-    return np.clip([mean - half, mean + half], 0, 1)
+    return np.where(np.isnan(over_people(values)), np.nan, t_interval(values).clip(0, 1))
 
 
 def _band(null: np.ndarray) -> np.ndarray:

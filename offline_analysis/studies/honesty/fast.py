@@ -6,17 +6,19 @@ import numpy as np
 import pandas as pd
 
 from offline_analysis.cache import Arrays
-from offline_analysis.inference import max_statistic_p, sign_flip_test
-from offline_analysis.studies.frame import Context, Method
+from offline_analysis.inference import ALPHA, max_z_p, sign_flip_test
+from offline_analysis.studies.frame import METHODS, Context, Method
 from offline_analysis.studies.honesty import clusters, figures, group_maps
 from offline_analysis.studies.honesty.clusters import Findings, Region
 from offline_analysis.studies.honesty.fir import TIMES, Person, load_cohort
-from offline_analysis.studies.honesty.group_maps import ALPHA
 from voxcore.honesty_regions import THOUGHT_TIMES
 from voxcore.learning import permutation_p
 
 
 def searchlight(context: Context) -> None:
+    _count_clusters(context, "unbiased", context.once(clusters.unbiased))
+    if context.brief:
+        return
     cohort, options = context.once(load_cohort), context.options
     maps = context.once(clusters.accuracy_maps)
     context.methods(
@@ -41,6 +43,7 @@ def searchlight(context: Context) -> None:
     _save(context, "unbiased_p-voxel", clusters.voxel_p_values(context))
 
     published = context.once(clusters.published)
+    _count_clusters(context, "published", published)
     scores = [_means(each["published"], _regions(published)) for each in maps]
     mean_map = np.mean([each["published"] for each in maps], axis=0)
     _report_clusters(context, "published", published, pd.DataFrame(scores), mean_map)
@@ -62,7 +65,7 @@ def roi_consistency(context: Context) -> None:
         "labels were shuffled."
     )
     found = {"unbiased": clusters.unbiased, "published": clusters.published}
-    for method in ("unbiased", "published"):
+    for method in METHODS:
         findings = context.once(found[method])
         regions = [_regions(findings)] * len(cohort.people)
         if method == "unbiased":
@@ -170,33 +173,40 @@ def _described(cluster: clusters.Cluster) -> dict:
     }
 
 
+def _count_clusters(context: Context, method: Method, findings: Findings) -> None:
+    people = len(context.once(load_cohort).people)
+    for time, seconds in enumerate(TIMES):
+        count = sum(cluster.time == time for cluster in findings.clusters)
+        p_value = findings.p_values[time].min()
+        context.result("clusters", count, method, level=seconds, p_value=p_value, n=people)
+
+
 def _report_clusters(
     context: Context, method: Method, findings: Findings, scores: pd.DataFrame, mean_map: np.ndarray
 ) -> None:
     """`scores` is each person's accuracy in each cluster, where it could be measured."""
     cohort, rows = context.once(load_cohort), []
-    for time, seconds in enumerate(TIMES):
-        own = [cluster for cluster in findings.clusters if cluster.time == time]
-        p_value, people = findings.p_values[time].min(), len(cohort.people)
-        context.result("clusters", len(own), method, level=seconds, p_value=p_value, n=people)
-        for cluster in own:
-            score = scores.get(cluster.name, pd.Series(dtype=float))
-            rows.append(_described(cluster) | {"accuracy": score.mean(), "n": score.count()})
-            context.result(
-                "accuracy",
-                score.mean(),
-                method,
-                region=cluster.name,
-                level=seconds,
-                p_value=cluster.p_value,
-                n=score.count(),
-                paper_value=cluster.paper.accuracy if cluster.paper else None,
-            )
+    for cluster in findings.clusters:
+        score = scores.get(cluster.name, pd.Series(dtype=float))
+        rows.append(_described(cluster) | {"accuracy": score.mean(), "n": score.count()})
+        context.result(
+            "accuracy",
+            score.mean(),
+            method,
+            region=cluster.name,
+            level=TIMES[cluster.time],
+            p_value=cluster.p_value,
+            n=score.count(),
+            paper_value=cluster.paper.accuracy if cluster.paper else None,
+        )
     statistic = "z" if method == "unbiased" else "t"
-    figure = figures.cluster_maps(findings.significant, cohort.mask, cohort.affine, statistic)
     rule = "family-wise p ≤ 0.05 over space and time" if statistic == "z" else _size_rule(context)
-    context.figure(f"{method}_figure4", figure, f"Figure 4, {method}: {rule}.")
-    if rows:
+    if not rows:
+        context.text(f"The {method} form finds no cluster at any time, with {rule}.")
+    else:
+        figure = figures.cluster_maps(findings.significant, cohort.mask, cohort.affine, statistic)
+        caption = f"Figure 4, {method}: {rule}. Times without a cluster are not drawn."
+        context.figure(f"{method}_figure4", figure, caption)
         table, caption = pd.DataFrame(rows), f"Table 1, {method}. Peaks are in MNI mm."
         shown = ["time_s", "name", "volume_mm3", "x", "y", "z", "accuracy", "n", "p_value"]
         context.table(f"{method}_table1", table[shown], caption)
@@ -228,10 +238,9 @@ def _beside_table_1(context: Context, unbiased: Findings, published: Findings) -
         means = np.array([maps["unbiased"][:, t, v].mean(axis=1) for t, v in regions.values()]).T
         people.append(means[np.append(0, rng.integers(len(means), size=count))])
     accuracy = np.mean(people, axis=0, dtype=float)
-    z = (accuracy - accuracy.mean(axis=0)) / accuracy.std(axis=0).clip(1e-6)
     rows = []
     for (row, region), value, p_value in zip(
-        regions.items(), accuracy[0], max_statistic_p(z[0], z[1:]), strict=True
+        regions.items(), accuracy[0], max_z_p(accuracy), strict=True
     ):
         name, n = f"{row.name}-sphere", len(people)
         context.result("accuracy", value, region=name, level=row.time, p_value=p_value, n=n)

@@ -9,12 +9,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from offline_analysis.inference import draw_map
+from offline_analysis.inference import ALPHA, draw_map
 from offline_analysis.studies.honesty.curves import Curves
 from offline_analysis.studies.honesty.fir import TIMES
-from offline_analysis.studies.honesty.group_maps import ALPHA
 from offline_analysis.studies.honesty.regions import CONTROL, UNION
-from voxcore.report import PALETTE, new_figure
+from voxcore.report import CHANCE_LINE, PALETTE, new_figure
 
 _BLUE, _RED, _GREEN, _PINK, _ORANGE, _, _GREY = PALETTE
 
@@ -22,18 +21,18 @@ _BLUE, _RED, _GREEN, _PINK, _ORANGE, _, _GREY = PALETTE
 def cluster_maps(
     significant: np.ndarray, mask: np.ndarray, affine: np.ndarray, statistic: str
 ) -> Figure:
-    """A strip of slices for each time of `significant` (times, voxels), on one colour scale."""
-    figure, strips = new_figure(len(TIMES), size=(9, 1.65 * len(TIMES)))
-    layers = []
-    for axes, values, time in zip(strips, significant, TIMES, strict=True):
-        layers.append(draw_map(axes, values, mask, affine))
-        title = {-2: "At the cue", 0: "At the question"}.get(time, f"{time} s after the question")
-        axes.set_title(title, loc="left", fontsize=10)
-    drawn = [layer for layer in layers if layer]
-    for layer in drawn:
+    """A strip of slices for each time of `significant` (times, voxels) that has a cluster."""
+    times = np.flatnonzero(significant.any(axis=1))
+    figure, strips = new_figure(len(times), size=(9, 0.1 + 1.65 * len(times)), squeeze=False)
+    for (axes,), time in zip(strips, times, strict=True):
+        layer = draw_map(axes, significant[time], mask, affine)
+        assert layer is not None
         layer.set_clim(significant[significant > 0].min(), significant.max())
-    if drawn:
-        figure.colorbar(drawn[0], ax=strips, shrink=0.3, pad=0.01, label=statistic)
+        after = f"{TIMES[time]} s after the question"
+        title = {-2: "At the cue", 0: "At the question"}.get(TIMES[time], after)
+        axes.set_title(title, loc="left", fontsize=10)
+    assert layer is not None
+    figure.colorbar(layer, ax=strips, shrink=0.8 / len(times) ** 0.5, pad=0.01, label=statistic)
     return figure
 
 
@@ -45,9 +44,11 @@ def consistency(table: pd.DataFrame, order: Sequence[str]) -> Figure:
     x = place + 0.6 * ((person + 0.5) / (person.max() + 1) - 0.5)
     faces = np.where(table["p_value"] <= ALPHA, _RED, "white")
     axes.scatter(x, table["accuracy"], 16, facecolors=faces, edgecolors=_RED)
-    axes.axhline(0.5, color=_GREY, linewidth=0.8)
+    axes.axhline(0.5, **CHANCE_LINE)
+    for column in range(0, len(order), 2):
+        axes.axvspan(column - 0.5, column + 0.5, color="0.95", zorder=0)
     _name_regions(axes, order)
-    axes.set(ylabel="Accuracy", ylim=(0, 1.04))
+    axes.set(ylabel="Accuracy", ylim=(0, 1.04), xlim=(-0.5, len(order) - 0.5))
     return figure
 
 
@@ -113,11 +114,11 @@ def directions(group: Curves, names: Sequence[str], order: Sequence[int], level:
     figure, axes = new_figure(size=(9, 3.8))
     x = np.arange(len(order))
     low, high = group.shuffled[1:, order, level - 1]
-    axes.bar(x, high - low, 0.96, low, color="0.82", label="Shuffled labels")
+    axes.bar(x, high - low, 0.9, low, color="0.3", alpha=0.25, zorder=2, label="Shuffled labels")
     sides = (-0.17, _GREEN, "Trained on honest"), (0.17, _ORANGE, "Trained on dishonest")
     for (shift, colour, label), accuracy in zip(sides, group.directions, strict=True):
         axes.bar(x + shift, accuracy[order, level - 1], 0.32, color=colour, label=label)
-    axes.axhline(0.5, color=_GREY, linewidth=0.8)
+    axes.axhline(0.5, **CHANCE_LINE)
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     _name_regions(axes, [names[k] for k in order])
     axes.set(ylabel="Accuracy", ylim=(0, 1))

@@ -8,10 +8,10 @@ import pandas as pd
 
 from offline_analysis import glm
 from offline_analysis.cache import Arrays
+from offline_analysis.masks import common_mask, mni_mask
 from offline_analysis.studies.frame import Context, NotPossible
 from offline_analysis.studies.honesty import trials as trial_tables
 from offline_analysis.studies.honesty.trials import INTENTIONS, THOUGHTS
-from offline_analysis.studies.masks import common_mask, mni_mask
 from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.errors import UserError

@@ -6,12 +6,11 @@ import numpy as np
 from scipy import sparse, special
 
 from offline_analysis.cache import Arrays
-from offline_analysis.inference import Lattice, one_sample_t
+from offline_analysis.inference import ALPHA, Lattice, one_sample_t, tail_p
 from offline_analysis.studies.honesty.fir import Person
 from voxcore.imaging import Smoother
 from voxcore.learning.naive_bayes_searchlight import naive_bayes_searchlight
 
-ALPHA = 0.05
 _MOST_RELABELLINGS = 32
 
 
@@ -67,12 +66,7 @@ def noise_cluster_sizes(
 def least_size(noise_sizes: np.ndarray) -> int:
     """The smallest cluster that noise reaches with a probability of at most 5%."""
     sizes = np.arange(1, noise_sizes.max() + 2)
-    return int(sizes[np.argmax(size_p(sizes, noise_sizes) <= ALPHA)])
-
-
-def size_p(sizes: np.ndarray, noise_sizes: np.ndarray) -> np.ndarray:
-    smaller = np.searchsorted(np.sort(noise_sizes), sizes)
-    return (len(noise_sizes) - smaller + 1) / (len(noise_sizes) + 1)
+    return int(sizes[np.argmax(tail_p(sizes, noise_sizes) <= ALPHA)])
 
 
 def t_threshold(people: int, p: float) -> float:

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from offline_analysis.studies.masks import common_mask, read_mni_image
+from offline_analysis.masks import common_mask, label_names, read_mni_image
 from voxcore import atlas
 from voxcore.bids import Run
 from voxcore.errors import UserError
 from voxcore.honesty_regions import THOUGHT_REGIONS
-from voxcore.tables import numbers, read_table
 
 UNION, CONTROL = "union", "visual-control"
 _LEFT_V1 = (-10.0, -88.0, 2.0)  # MNI mm
@@ -90,21 +89,10 @@ def _read_regions(source: Path) -> tuple[list[str], list[np.ndarray], np.ndarray
         )
     indices = indices.astype(int).tolist()
     masks = [values[..., k - 1] != 0 if several else values[..., 0].round() == k for k in indices]
-    given = _names(path)
+    given = label_names(path)
     names = [given.get(index, f"region-{index}") for index in indices]
     if len({*names, UNION, CONTROL}) < len(names) + 2:
         raise UserError(
             f"The regions of {path} need distinct names, other than {UNION} and {CONTROL}."
         )
     return names, masks, affine
-
-
-def _names(image: Path) -> dict[int, str]:
-    """From a table of `index` and `name` beside the image, or among the same result's tables."""
-    name = image.name.partition(".nii")[0] + ".tsv"
-    for path in (image.with_name(name), image.parent.parent / "tables" / name):
-        if path.is_file():
-            table = read_table(path, ("index", "name")).dropna(subset=["index", "name"])
-            indices = numbers(table, "index", path).astype(int).tolist()
-            return dict(zip(indices, table["name"], strict=True))
-    return {}

@@ -1,18 +1,20 @@
 """Experiment 2: how far averaging trials lifts each person's accuracy, and across intentions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from offline_analysis.cache import Arrays
-from offline_analysis.studies.frame import Context, Method, NotPossible
+from offline_analysis.inference import ALPHA
+from offline_analysis.studies.frame import METHODS, Context, Method, NotPossible
 from offline_analysis.studies.honesty import curves, figures
 from offline_analysis.studies.honesty.averaging_published import published_accuracy
 from offline_analysis.studies.honesty.averaging_unbiased import unbiased_accuracy
 from offline_analysis.studies.honesty.curves import Curves
-from offline_analysis.studies.honesty.group_maps import ALPHA
 from offline_analysis.studies.honesty.patterns import Trials, load_people
 from offline_analysis.studies.honesty.regions import UNION
 from offline_analysis.studies.honesty.trials import INTENTIONS
@@ -43,37 +45,35 @@ def mixed_intention(context: Context) -> None:
 def cross_intention(context: Context) -> None:
     context.text(
         "Training sees one intention and testing the other. The unbiased form also keeps them in "
-        "different runs, which leaves a quarter of the trials to average, so it stops at a lower "
-        "level than the paper's."
+        "different runs, which leaves a quarter of the trials to average, so it can stop at a "
+        "lower level than the paper's."
     )
     _report(context, cross=True)
 
 
-def _unbiased_job(settings: tuple, job: tuple[Trials, int]) -> Arrays:
-    accuracy, averages = unbiased_accuracy(job[0], *settings, job[1])  # type: ignore[call-arg]
+def _unbiased_job(job: tuple[Trials, int], **settings: Any) -> Arrays:
+    accuracy, averages = unbiased_accuracy(job[0], seed=job[1], **settings)
     return {"accuracy": accuracy, "averages": averages.mean(axis=0)}
 
 
-def _published_job(settings: tuple, job: tuple[Trials, int]) -> Arrays:
-    trials, (cross, levels, *_) = job[0], settings
+def _published_job(job: tuple[Trials, int], cross: bool, levels: int, **settings: Any) -> Arrays:
+    trials, seed = job
     cells = np.bincount(trials.thought + 2 * cross * trials.intention, minlength=2 + 2 * cross)
     pairs = cells.reshape(-1, 2).min(axis=1)[:, None] // np.arange(1, levels + 1)
-    accuracy = published_accuracy(trials, *settings, job[1])  # type: ignore[call-arg]
+    accuracy = published_accuracy(trials, cross, levels, seed=seed, **settings)
     return {"accuracy": accuracy, "averages": 2 * pairs.mean(axis=0)}
 
 
 def _decode(context: Context, method: Method, cross: bool) -> Result | None:
     """None if nobody has the trials for it."""
     people, options = context.once(load_people)[1], context.options
-    settings: tuple = (cross, options.levels, options.repeats)
-    if method == "unbiased":
-        job, settings = _unbiased_job, (*settings, options.permutations)
-    else:
-        job, settings = _published_job, (*settings, options.shuffles, options.pooled)
+    job: Callable[..., Arrays] = _unbiased_job if method == "unbiased" else _published_job
+    own = ("permutations",) if method == "unbiased" else ("shuffles", "pooled")
+    settings = {"cross": cross, **options.model_dump(include={"levels", "repeats", *own})}
     done = context.cache.map(
         context.workers,
         f"averaging-{method}",
-        partial(job, settings),
+        partial(job, **settings),
         [(trials, context.seed_for(method, cross, subject)) for subject, trials in people.items()],
         settings,
         f"Averaging and voting, {method}",
@@ -108,9 +108,11 @@ def _report(context: Context, cross: bool) -> None:
         f"no average or one intention was left out at a time, and training labels were shuffled "
         f"{options.shuffles} times."
     )
-    for method in ("unbiased", "published"):
+    for method in METHODS:
         if result := _decode(context, method, cross):
             _add_rows(context, method, names, result)
+            if context.brief:
+                return
             _add_figures(context, method, names, result, cross)
             context.table(f"{method}_people", _people_table(names, result), show=False)
             if method == "unbiased":

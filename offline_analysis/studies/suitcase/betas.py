@@ -8,8 +8,8 @@ import numpy as np
 
 from offline_analysis import glm
 from offline_analysis.cache import Arrays, Cache, fingerprint
+from offline_analysis.masks import common_mask, mni_mask
 from offline_analysis.studies.frame import Context
-from offline_analysis.studies.masks import common_mask, mni_mask
 from offline_analysis.studies.suitcase.models import MODELS, model_events
 from offline_analysis.studies.suitcase.trials import read_trials
 from voxcore.bids import Run

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from offline_analysis.inference import Lattice, cluster_table
-from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.frame import METHODS, Context, Method, NotPossible
 from offline_analysis.studies.suitcase import figures
 from offline_analysis.studies.suitcase.betas import MIN_VOLUMES, Betas, estimate_betas
 from offline_analysis.studies.suitcase.contrasts import CONTRASTS, PAPER_VALUES, Contrast
-from offline_analysis.studies.suitcase.options import Method
 from offline_analysis.studies.suitcase.procedures import Scores, Validator
 from offline_analysis.studies.suitcase.trials import COUNTS, GROUPS, cohort
 from voxcore import atlas
@@ -27,17 +26,22 @@ def _estimate_planned(context: Context) -> Betas:
     models = set(MAP_MODELS.values()) if "parametric-maps" in context.planned else set()
     for name in context.planned:
         if contrast := CONTRASTS.get(LEVELS[0] if name == "recklessness-levels" else name):
-            models |= contrast.models
+            models |= (
+                {contrast.unbiased_model or contrast.model} if context.brief else contrast.models
+            )
     return estimate_betas(context, sorted(models))
 
 
 def betas(context: Context) -> Betas:
+    # People are counted before the minutes that preprocessing and the models take.
+    if all(len(cohort(context).members(group)) < MIN_PEOPLE for group in GROUPS):
+        raise NotPossible(f"No group has {MIN_PEOPLE} people.")
+    found = context.once(_estimate_planned)
     context.methods(
         f"Runs were smoothed by {context.options.fwhm:g} mm and modelled with events of no "
         "duration, the canonical response, six motion parameters, a 128 s high-pass filter and "
         "AR(1) noise; each person's runs were averaged by their number of trials."
     )
-    found = context.once(_estimate_planned)
     for run in found.too_short:
         context.exclude(run, f"fewer than {MIN_VOLUMES} volumes, so it is in no GLM")
     return found
@@ -117,11 +121,6 @@ def _report_scores(context: Context, scores: Scores, group: str, form: str) -> N
             folds=len(scores.tests),
             folds_skipped=int(np.isnan(scores.by_fold[measure][0]).sum()),
         )
-    if skipped := int(np.isnan(scores.by_fold["auc"][0]).sum()):
-        context.text(
-            f"{group}, {form}: {skipped} of {len(scores.tests)} test folds held one class only, "
-            "so they have no AUC."
-        )
 
 
 def _report_survival(context: Context, contrast: Contrast, result: _Result, stem: str) -> None:
@@ -165,11 +164,11 @@ def _report_difference(context: Context, name: str, first: _Result, second: _Res
     context.result("auc-difference", difference, group=" minus ".join(GROUPS), p_value=p, n=n)
 
 
-def _describe_methods(context: Context) -> None:
+def _describe_methods(context: Context, contrast: Contrast) -> None:
     options = context.options
     context.methods(
         "Unbiased: an elastic-net logistic regression on two maps a person was tested in "
-        f"{options.folds} folds of whole people ({options.outer_repeats} repeats), with α (0.1, "
+        f"{options.folds} folds of whole people (repeats: {options.outer_repeats}), with α (0.1, "
         f"0.5, 0.9) and λ chosen in {options.inner_folds} inner folds; p = (b + 1)/(m + 1) from "
         f"{options.permutations} swaps of labels within people, each repeating all of this."
     )
@@ -178,13 +177,19 @@ def _describe_methods(context: Context) -> None:
         f"{options.repeats} repeats of {options.folds} random folds of maps; p = b/m from "
         f"{options.permutations} shuffles of all labels, with α = 0.5."
     )
+    if contrast.has_matched_form:
+        context.methods(
+            "Only carried trials count, and people carry one suitcase mostly when there are few "
+            "guards, so the `matched` rows use trials with the same search risks in both classes."
+        )
 
 
 def classify(context: Context) -> None:
     """The analysis of every entry in CONTRASTS."""
     name, contrast = context.analysis, CONTRASTS[context.analysis]
-    context.text(f"{contrast.about} {contrast.why}")
-    forms = ["unbiased", "published"] + ["matched"] * contrast.has_matched_form
+    context.text(f"{contrast.about} {contrast.why}".strip())
+    others = ["published"] + ["matched"] * contrast.has_matched_form
+    forms = ["unbiased"] if context.brief else ["unbiased", *others]
     results = {
         (group, form): result
         for group in GROUPS
@@ -199,40 +204,39 @@ def classify(context: Context) -> None:
                 f"{name}: the {group} group has fewer than {MIN_PEOPLE} people with trials in "
                 f"both classes, so it has no result ({', '.join(missing)})."
             )
-    if contrast.has_matched_form:
-        context.text(
-            "Only carried trials count, and people carry one suitcase mostly when there are few "
-            "guards. The matched rows use trials with the same search risks in both classes."
-        )
     for (group, form), result in results.items():
         _report_scores(context, result.scores, group, form)
+    if context.brief:
+        return
+    _describe_methods(context, contrast)
     unbiased = {group: results[group, form] for group, form in results if form == "unbiased"}
     if len(unbiased) == 2:
         _report_difference(context, name, *unbiased.values())
     shown = {key: result for key, result in results.items() if key[1] != "matched"}
+    areas = np.concatenate([result.scores.by_fold["auc"][0] for result in shown.values()])
+    skipped = f" {np.isnan(areas).sum()} of {len(areas)} folds held one class only, so have no AUC."
     context.figure(
         "auc",
         figures.performance({key: result.scores for key, result in shown.items()}),
         "The AUC of each test fold; the mean ROC curve; and the mean AUC (line) against its "
-        "permutations (bars).",
+        "permutations (bars)." + (skipped if np.isnan(areas).any() else ""),
     )
     for (group, form), result in shown.items():
         if not contrast.outer_folds:
             _report_survival(context, contrast, result, f"{group}_{form}")
     for group, result in unbiased.items() if contrast.thorough else ():
         p = result.scores.p_value("auc")
-        detail = "unbiased" + ("" if p is None else f", p = {format_p(p)}")
-        context.headline(f"{name}, {group}", f"AUC {result.scores.value('auc'):.2f}", detail)
-    _describe_methods(context)
+        detail = group + ("" if p is None else f", p = {format_p(p)}")
+        context.headline(f"{name}, unbiased", f"AUC {result.scores.value('auc'):.2f}", detail)
 
 
 def recklessness_levels(context: Context) -> None:
     """The four main contrasts side by side. They come from the cache if they have been run."""
-    values = {
+    values: dict[tuple[str, str, str, int], float] = {
         (group, form, measure, count): result.scores.value(measure)
         for count, name in enumerate(LEVELS, 2)
         for group in GROUPS
-        for form in ("unbiased", "published")
+        for form in METHODS
         if (result := _classify(context, name, group, form))
         for measure in MEASURES
     }

@@ -8,7 +8,8 @@ from offline_analysis.studies.suitcase.trials import CONTRABAND_FIRST, GUARDS, S
 _WHY = (
     "The published folds split a person's two maps, so each test map's twin is in training under "
     "the other label, which can drag the AUC below 0.5; α and λ are chosen on the folds "
-    "that are scored, which lifts it. The unbiased folds keep people whole and tune inside them."
+    "that are scored, which lifts it. The unbiased folds keep people whole and tune inside them. "
+    "The `matched` rows use trials with the same search risks in both classes."
 )
 _WHY_CONTROL = (
     "The published modulator is centred within each condition, so it can't remove a difference "
@@ -40,7 +41,7 @@ class Contrast:
     without_vision: bool = False
     thorough: bool = False  # the matched form and the groups' difference get permutation tests
     figure: str = ""  # the paper's, if it drew this one
-    why: str = _WHY
+    why: str = ""  # the forms differ, beyond how they do in one-vs-five
 
     @property
     def has_matched_form(self) -> bool:
@@ -63,7 +64,10 @@ def _stricter(how: str, outer_folds: int | Literal["people"]) -> Contrast:
 
 CONTRASTS = {
     "one-vs-five": Contrast(
-        "Knowing (one suitcase) against reckless (five).", thorough=True, figure="Figs. 2 and 3"
+        "Knowing (one suitcase) against reckless (five).",
+        thorough=True,
+        figure="Figs. 2 and 3",
+        why=_WHY,
     ),
     "one-vs-two": Contrast("Knowing (one suitcase) against reckless (two).", ("1", "2")),
     "one-vs-three": Contrast("Knowing (one suitcase) against reckless (three).", ("1", "3")),

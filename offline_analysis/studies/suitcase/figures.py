@@ -13,10 +13,9 @@ from offline_analysis.studies.suitcase.betas import Betas
 from offline_analysis.studies.suitcase.procedures import Scores
 from offline_analysis.studies.suitcase.trials import COUNTS, GROUPS, GUARDS
 from voxcore.learning.metrics import roc_curve
-from voxcore.report import PALETTE, new_figure
+from voxcore.report import CHANCE_LINE, PALETTE, new_figure
 
 _COLOURS = {"unbiased": PALETTE[0], "published": PALETTE[1], "paper": PALETTE[6]}
-_CHANCE = {"color": "#999999", "linestyle": "--", "linewidth": 1}
 
 
 def carry_rates(rates: pd.DataFrame) -> Figure:
@@ -42,12 +41,13 @@ def carry_rates(rates: pd.DataFrame) -> Figure:
 def performance(scores: Mapping[tuple[str, str], Scores]) -> Figure:
     """A row for each group, from scores by (group, method)."""
     groups = list(dict.fromkeys(group for group, _ in scores))
-    figure, axes = new_figure(len(groups), 3, (9.5, 2.6 * len(groups)), squeeze=False)
+    figure, axes = new_figure(len(groups), 3, (9.5, 2.5 * len(groups)), squeeze=False)
+    figure.set_layout_engine("constrained", hspace=0.1)
     false_rates = np.linspace(0, 1, 101)
     for (group, method), own in scores.items():
         folds, roc, null = axes[groups.index(group)]
         colour, areas, means = _COLOURS[method], own.by_fold["auc"][0], own.means("auc")
-        for panel, values, bins in ((folds, areas, 11), (null, means[1:], 41)):
+        for panel, values, bins in ((folds, areas, 11), (null, means[1:], 21)):
             if len(values := values[np.isfinite(values)]):
                 edges = (np.arange(bins + 1) - 0.5) / (bins - 1)
                 shares = np.full(len(values), 100 / len(values))
@@ -68,7 +68,7 @@ def performance(scores: Mapping[tuple[str, str], Scores]) -> Figure:
     for group, (folds, roc, null) in zip(groups, axes, strict=True):
         folds.set(xlabel="AUC of a test fold", ylabel="Folds (%)")
         folds.set_title(group, loc="left")
-        roc.plot([0, 1], [0, 1], **_CHANCE)
+        roc.plot([0, 1], [0, 1], **CHANCE_LINE)
         roc.set(xlabel="False positive rate", ylabel="True positive rate")
         null.set(xlabel="Mean AUC", ylabel="Permutations (%)", xlim=(-0.02, 1.02))
     return figure
@@ -80,7 +80,7 @@ def levels(values: Mapping[tuple[str, str, str, int], float]) -> Figure:
     for column, group in enumerate(GROUPS):
         for row, (measure, words) in enumerate((("auc", "AUC"), ("accuracy", "Accuracy"))):
             panel = axes[row, column]
-            panel.axhline(0.5, **_CHANCE)
+            panel.axhline(0.5, **CHANCE_LINE)
             for form, colour in _COLOURS.items():
                 line = [values.get((group, form, measure, count), np.nan) for count in COUNTS[1:]]
                 panel.plot(
@@ -99,7 +99,7 @@ def brain(values: np.ndarray, grid: Betas, title: str, label: str) -> Figure:
 
 def overlap(first: np.ndarray, second: np.ndarray, grid: Betas, names: tuple[str, str]) -> Figure:
     figure, axes = new_figure(size=(10, 2.1))
-    colours = ["#F0E442", "#D7191C", "#FF9500"]
+    colours = ["#F0E442", PALETTE[5], "#D7191C"]
     if layer := draw_map(axes, first + 2.0 * second, grid.mask, grid.affine):
         layer.set(cmap=ListedColormap(colours), clim=(0.5, 3.5))
     keys = [Patch(color=c, label=name) for c, name in zip(colours, (*names, "both"), strict=True)]

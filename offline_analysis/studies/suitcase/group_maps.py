@@ -3,11 +3,10 @@
 import numpy as np
 
 from offline_analysis.inference import MapTest, cluster_table, sign_flip_test, two_sample_test
-from offline_analysis.studies.frame import Context, NotPossible
+from offline_analysis.studies.frame import Context, Method, NotPossible
 from offline_analysis.studies.suitcase import figures
 from offline_analysis.studies.suitcase.classification import MAP_MODELS, MIN_PEOPLE, betas
 from offline_analysis.studies.suitcase.models import MODELS
-from offline_analysis.studies.suitcase.options import Method
 from offline_analysis.studies.suitcase.trials import GROUPS, cohort
 
 _OVERLAPS = (("value", 1, "higher expected value"), ("variance", -1, "lower variance"))

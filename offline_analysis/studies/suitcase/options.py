@@ -1,13 +1,12 @@
 """The suitcase study's settings."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_analysis.studies.frame import Options
 
-Method = Literal["unbiased", "published"]
 Folds = Annotated[int, Field(ge=2)]
 
 

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from offline_analysis.cache import Arrays, Cache
+from offline_analysis.inference import mean_known
 from offline_analysis.jobs import Workers
 from offline_analysis.studies.suitcase.options import SuitcaseOptions
 from voxcore.learning.elastic_net_cv import coefficients, cross_validate, tune_and_test
@@ -47,7 +48,7 @@ class Scores:
         return {"auc": np.column_stack(areas), "accuracy": np.column_stack(right)}
 
     def means(self, measure: str) -> np.ndarray:
-        return np.ma.masked_invalid(self.by_fold[measure]).mean(axis=1).filled(np.nan)
+        return mean_known(self.by_fold[measure], axis=1)
 
     def value(self, measure: str) -> float:
         return float(self.means(measure)[0])

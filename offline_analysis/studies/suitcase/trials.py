@@ -1,6 +1,7 @@
 """One row for each trial, from the events files, and who belongs to which group."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,7 @@ def with_risks(trials: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+@lru_cache(maxsize=1024)  # a `Run` equals only itself, and each call of `analyze` finds its own
 def read_trials(run: Run) -> pd.DataFrame:
     """A run's trials: their risks, `carried`, `answered`, and an onset `at_EVENT` for each event.
 

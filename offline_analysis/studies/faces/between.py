@@ -1,0 +1,69 @@
+"""The paper's two tests between its experiments, which need Experiment 1's results folder."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from offline_analysis.studies.faces.comparisons import person_scores, said, whole_brain
+from offline_analysis.studies.frame import METHODS, Context, Method, NotPossible
+from voxcore.errors import UserError
+from voxcore.tables import numbers, read_table
+
+_SCORES = Path("tables", "performance_last-five-runs.tsv")
+_HOW = (
+    "To compare the experiments, give the output folder of `voxloop analyze faces`: "
+    "--set experiment_1=FOLDER."
+)
+
+
+def between_experiments(context: Context) -> None:
+    """d′, and the AUC of hits against CRs: these people's against Experiment 1's last five runs."""
+    if (folder := context.options.experiment_1) is None:
+        if len(context.planned) == 1:
+            raise NotPossible(_HOW)
+        context.text(_HOW)
+        return
+    first = _read_scores(folder / _SCORES)
+    second = person_scores(context, whole_brain(context, "hit-vs-cr"))
+    if min(len(first), len(second)) < 2:
+        raise NotPossible("It needs two people in each experiment with enough hits and CRs.")
+    if first["simulated"].any() != context.outcome.simulated:
+        raise UserError(f"Of {folder} and {context.bids}, one is simulated and the other is not.")
+    for measure, title in (("d_prime", "d′"), ("auc", "AUC of hits against CRs")):
+        for method in METHODS:
+            column = method if measure == "auc" else measure
+            ours, theirs = (table[column].dropna().to_numpy() for table in (second, first))
+            p_value = two_group_p(ours, theirs, method, context.rng("between", measure))
+            change, n = ours.mean() - theirs.mean(), len(ours) + len(theirs)
+            context.result(f"{measure}_difference", change, method, p_value=p_value, n=n)
+            context.text(
+                f"{title}, {method}: {ours.mean():.2f} here, against {theirs.mean():.2f} in the "
+                f"last five runs of Experiment 1 ({said(p_value)})."
+            )
+    context.methods(
+        "The experiments were compared on people with enough hits and CRs, two-sided: by "
+        "Student's t (published), and by Welch's t against regroupings of the people (unbiased)."
+    )
+
+
+def two_group_p(
+    first: np.ndarray, second: np.ndarray, method: Method, rng: np.random.Generator
+) -> float:
+    """Welch's statistic keeps the permutation test near its level when spreads and sizes differ."""
+    if method == "published":
+        return float(stats.ttest_ind(first, second).pvalue)
+    regroupings = stats.PermutationMethod(rng=rng)
+    return float(stats.ttest_ind(first, second, equal_var=False, method=regroupings).pvalue)
+
+
+def _read_scores(path: Path) -> pd.DataFrame:
+    if not path.is_file():
+        raise UserError(
+            f"{path} does not exist. Run `voxloop analyze faces` into that folder first, with its "
+            "`performance` analysis."
+        )
+    columns = ("d_prime", *METHODS, "simulated")
+    table = read_table(path, columns)
+    return pd.DataFrame({column: numbers(table, column, path) for column in columns})
