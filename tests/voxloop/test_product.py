@@ -1,54 +1,24 @@
-"""The commands as the manual gives them."""
+"""The product as a whole: a scan day, the demo, a new paradigm, and the command line."""
 
+import os
 import re
-import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from tests.tasks.bench import x_server
-from voxloop.cli import build_app, main
+from tests.voxloop.manual import ROOT, commands, succeed
+from voxloop.cli import main
 from voxloop.processes import Command, addresses_in
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def commands(page, tag=""):
-    """The voxloop commands in a page's code blocks, without the word `voxloop`."""
-    blocks = re.findall(r"^```(.*)\n((?:.*\n)*?)```$", page.read_text("utf-8"), re.MULTILINE)
-    lines = (
-        line
-        for info, block in blocks
-        if tag in info
-        for line in block.replace("\\\n", "").splitlines()
-    )
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("voxloop ")]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_in_the_manual_parses_and_every_link_leads_somewhere(page):
-    app = build_app()
-    for words in commands(page):
-        if not any(word.startswith("[") for word in words):  # a synopsis
-            assert app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
 def test_the_example_paradigm_is_simulated_trained_on_and_decoded(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for words in commands(ROOT / "docs/architecture.md", "tested"):
-        with pytest.raises(SystemExit, match=r"^0$"):
-            main(words)
+        succeed(*words)
     assert float(re.search(r"held-out run.*?: ([\d.]+)", capsys.readouterr().out)[1]) > 0.7
     assert pd.read_json(tmp_path / "sums-results/results.json", typ="series")["p_value"] == 0.01
 
@@ -56,7 +26,7 @@ def test_the_example_paradigm_is_simulated_trained_on_and_decoded(tmp_path, monk
 def test_the_rehearsal_of_a_scan_day(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "export").mkdir()
-    serve, play, task = commands(ROOT / "docs/scan-day.md", "rehearsal")
+    serve, play, task, analyze = commands(ROOT / "docs/scan-day.md", "rehearsal")
     serve = [*serve[:-1], 0, "--listen", "tcp://127.0.0.1:0"]
     play = [re.sub(r":556\d$", ":0", word) for word in play]
     with ExitStack() as stack:
@@ -77,6 +47,8 @@ def test_the_rehearsal_of_a_scan_day(tmp_path, monkeypatch):
     assert len(decoded) == 10 and (tmp_path / "study/sub-01/anat/sub-01_T1w.nii.gz").exists()
     validator = subprocess.run(["bids-validator-deno", "study"], capture_output=True, text=True)
     assert validator.returncode == 0, validator.stdout
+    succeed(*analyze, "--only", "hit-vs-cr", "--jobs", 1)
+    assert set(pd.read_csv("results/results.tsv", sep="\t")["method"]) == {"unbiased", "published"}
 
 
 def test_the_demo_without_a_display(tmp_path, monkeypatch):
@@ -90,6 +62,22 @@ def test_the_demo_without_a_display(tmp_path, monkeypatch):
     assert "without a window" in output and "Summary (simulated data)" in output
     assert len(re.findall(r"decoded (old|new) .* truth (old|new)", output)) == 10
     assert (tmp_path / "offline" / "report.html").exists()
+
+
+def test_a_missing_extra_is_named_by_its_libraries(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psychopy", None)
+    with pytest.raises(SystemExit, match=r'console extra with: pip install .*"psychopy-lib>='):
+        main(["task", "suitcase", "--subject", "01", "--out", str(tmp_path)])
+
+
+def test_output_to_a_pipe_is_utf8_whatever_the_code_page(tmp_path):
+    words = ["task", "arithmetic", "--subject", "01", "--out", tmp_path / "数据", "--no-window"]
+    short = ["--trigger", "manual", "--run", "1", "--trials", "2", "--speed", "1000"]
+    said = subprocess.check_output(
+        [sys.executable, "-m", "voxloop", *words, *short],
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert "数据" in said.decode()
 
 
 def test_help_loads_no_scientific_library():

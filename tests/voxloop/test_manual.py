@@ -1,0 +1,140 @@
+"""Every command in the manual's code blocks is run, page by page, on tiny simulated data."""
+
+import ast
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from realtime.sources.settings import ExportSettings
+from scanner_sim import write_cohort
+from tasks.console.site import read_site
+from tasks.console.wiring import wire
+from tests.voxloop.manual import (
+    PAGES,
+    Reader,
+    blocks,
+    commands,
+    commands_in,
+    joined,
+    split,
+    succeed,
+)
+from voxloop.cli import build_app
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+# By the start of a command: options that make it small. They replace the manual's own.
+SMALLER = {
+    "simulate": "--resolution 12 --jobs 1",
+    "simulate faces raw": "--trials 4",
+    "simulate faces sim": "--subjects 3 --runs 4 --effect 3",
+    "simulate suitcase": "--subjects 8 --runs 1 --effect 12",
+    "simulate honesty-fast": "--subjects 8 --runs 4 --effect 6 --resolution 9",
+    "simulate honesty-slow": "--subjects 2 --runs 4 --trials 8 --effect 4 --resolution 9",
+    "preprocess": "--jobs 1",
+    "decode": "--permutations 19 --jobs 1",
+    "analyze": "--quick --jobs 1",
+    "analyze faces": "--set min_trials=4",
+    "power": "--subjects 2 --runs 2 --cohorts 1 --resolution 14 --permutations 19 --jobs 1",
+    "check": "--skip trigger buttons",
+    "task": "--runs 1 --trials 2 --no-prompt --no-window",
+    "play faces": "--trials 2 --resolution 12",
+}
+# Likewise, but only where the manual doesn't give the option.
+UNLESS_GIVEN = {
+    "analyze faces": "--only live-model",
+    "analyze suitcase": "--only one-vs-five",
+    "analyze honesty-slow": "--only mixed-intention",
+    "task": "--trigger manual --speed 1000",
+}
+
+
+def shrunk(words):
+    def options_in(table):
+        lines = [line for start, line in table.items() if " ".join(words).startswith(start)]
+        return {name: values for line in lines for name, values in split(line.split())[1].items()}
+
+    leading, given = split(words)
+    options = options_in(UNLESS_GIVEN) | given | options_in(SMALLER)
+    if "--set" in given:
+        options["--set"] = list(dict.fromkeys(given["--set"] + options["--set"]))
+    if leading[0] == "play" and "--listen" not in given:
+        options["--speed"] = ["inf"]
+    return joined(leading, options)
+
+
+def runnable(page):
+    """All but a cluster's job script, and what test_product.py runs with checks of its own."""
+    elsewhere = blocks(page, "rehearsal") + blocks(page, "tested")
+    here = [block for block in blocks(page) if block not in elsewhere and "#SBATCH" not in block]
+    return [words for block in here for words in commands_in(block) if words != ["demo"]]
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """What the manual supposes that its reader has."""
+    folder = tmp_path_factory.mktemp("belongings")
+    bids = write_cohort("arithmetic", folder / "BIDS", 1, effect=4, runs=2, resolution=8, t1=False)
+    for events in bids.rglob("*_events.tsv"):
+        text = events.read_text("utf-8").replace("\tsum\t", "\tface\t")
+        events.write_text(text.replace("\tword\t", "\thouse\t"), "utf-8")
+    shutil.copytree(bids, folder / "study")
+
+    faces = [f"{number}.png" for number in range(8)]
+    for name in faces:
+        Image.new("RGB", (8, 10)).save(folder / name)
+    (folder / "faces.csv").write_text("\n".join(["file", *faces]), "utf-8")
+    (folder / "site.toml").write_text("[stimuli]\nfaces = 'faces.csv'\n", "utf-8")
+
+    for series in (7, 9, 11):
+        (folder / "export" / f"{series - 1:03d}_localiser").mkdir(parents=True)
+        scan = "play faces --trials 2 --resolution 12 --no-t1 --speed inf --dicom"
+        succeed(*scan.split(), folder / "export")
+    (folder / "EXPORT").mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+def test_the_commands_of_a_page_work_in_order(page, belongings, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "lab"))
+    with Reader() as reader:
+        for words in runnable(page):
+            if words[0] == "preprocess":  # its lines are alternatives
+                shutil.rmtree(words[2], ignore_errors=True)
+            reader.type(shrunk(words))
+            assert "was not run" not in capfd.readouterr().err
+            if words[0] in ("analyze", "decode", "power", "preprocess"):
+                assert Path(split(words)[0][-1], "report.html").exists()
+
+
+@every_page
+def test_every_command_parses_as_it_stands(page):
+    app = build_app()
+    in_prose = re.findall(r"`voxloop (\w+ [^`\n]*--out [^`\n]*)`", page.read_text("utf-8"))
+    for words in [*commands(page), *map(shlex.split, in_prose)]:
+        assert app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
+
+
+@every_page
+def test_site_files_are_valid_and_examples_import_what_exists(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (site := tmp_path / "site.toml").write_text(text, "utf-8")
+        assert wire(read_site(site)).buttons and ExportSettings.load(site)
+    for text in blocks(page, "python"):
+        for line in ast.parse(text).body:
+            if isinstance(line, ast.Import | ast.ImportFrom):
+                exec(ast.unparse(line), {})
+
+
+@every_page
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
