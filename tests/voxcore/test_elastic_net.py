@@ -36,6 +36,8 @@ def problem(kind):
         X, y = 1e4 + X * np.geomspace(0.01, 100, 800), (np.arange(40) < 9) * 1.0
     elif kind == "many samples":
         X, y = brain_like(people=70, shape=(8, 8, 6))
+    elif kind == "nearly square":
+        X, y = brain_like(people=100, shape=(6, 6, 5))
     elif kind.startswith("tall"):
         X = rng.standard_normal((150, 12)) + rng.standard_normal((150, 1))
         noise = 0 if "separable" in kind else rng.logistic(size=150)
@@ -44,7 +46,7 @@ def problem(kind):
 
 
 KINDS = ["smooth", "correlated", "constant", "duplicated", "separable", "unbalanced"]
-KINDS += ["many samples", "tall", "tall separable"]
+KINDS += ["many samples", "nearly square", "tall", "tall separable"]
 CASES = [(kind, alpha) for kind in KINDS for alpha in ALPHAS]
 
 
@@ -94,6 +96,13 @@ def test_two_samples_make_every_voxel_a_duplicate():
     X = np.random.default_rng(0).standard_normal((2, 20_000))
     for alpha in (0.1, 0.5, 0.9):
         assert violation(X, np.arange(2), elastic_net_path(X, [0, 1], alpha), alpha).max() < 0.05
+
+
+def test_a_tiny_penalty_on_duplicated_voxels_is_still_solved():
+    rng = np.random.default_rng(0)
+    X, y = np.tile(rng.standard_normal((12, 3)), 5), np.arange(12) % 2
+    path = elastic_net_path(X, y, 0.95, lambdas=[0.01, 1e-3, 1e-4])
+    assert violation(X, y, path, 0.95).max() < 1e-2
 
 
 def test_screening_loses_no_voxel_at_full_size():

@@ -69,6 +69,18 @@ def test_many_labellings_of_any_voxel_sets_equal_single_calls():
         np.testing.assert_allclose(together[row], expected)
 
 
+@pytest.mark.parametrize("n_classes", [2, 5])
+def test_folds_in_several_batches_with_wild_test_trials(n_classes):
+    rng = np.random.default_rng(4)
+    y, groups = np.arange(60) % n_classes, np.arange(60) // 7
+    X = rng.standard_t(1, (60, 203)) ** 3
+    sets = np.abs(np.arange(203) - np.arange(0, 203, 29)[:, None]) < 6
+    stack = permute_within(y, groups, 9, rng)
+    ours = naive_bayes_searchlight(X, stack, groups, sparse.csr_array(sets))
+    model = GaussianNB(priors=np.ones(n_classes) / n_classes)
+    np.testing.assert_allclose(ours[-1], reference(X, stack[-1], groups, sets, model), rtol=1e-6)
+
+
 def test_missing_values_and_lone_classes_are_refused():
     spheres, y = sparse.csr_array(np.ones((1, 2))), np.array([0, 1, 0, 0])
     with pytest.raises(UserError, match="NaN"):

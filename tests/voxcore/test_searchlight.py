@@ -7,7 +7,7 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict, cross_v
 
 from voxcore.errors import UserError
 from voxcore.learning import cross_validate_ridge, gram_matrix, searchlight, sphere_neighbours
-from voxcore.learning.ridge_product import multiply
+from voxcore.learning.small_product import multiply
 from voxcore.learning.searchlight_logistic import decisions_by_set
 from voxcore.learning.splits import Splits
 

@@ -1,12 +1,18 @@
-"""Classifiers and their measures. Names load on first use, so importing one costs only its own."""
+"""Classifiers and their measures. Names load on first use, so importing one costs only its own.
+
+Start with `ridge`, `elastic_net`, `searchlight_maps` or `estimators`, which state the models. The
+modules named after them hold their compiled loops, on top of `lanes`, `small_product` and
+`cholesky`. numba's cache does not notice an edit to a function that a kernel calls from another
+file: delete `__pycache__` after one.
+"""
 
 import importlib
 from typing import Any
 
 _MODULES = {
-    "ElasticNetLogistic": "elastic_net_estimator",
-    "NaiveBayes": "naive_bayes",
-    "RidgeLogistic": "ridge_estimator",
+    "ElasticNetLogistic": "estimators",
+    "NaiveBayes": "estimators",
+    "RidgeLogistic": "estimators",
     "auc": "metrics",
     "cross_validate_ridge": "ridge",
     "elastic_net_path": "elastic_net",

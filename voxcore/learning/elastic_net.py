@@ -21,6 +21,7 @@ from voxcore.learning.elastic_net_rows import SparsePath, empty_rows, moments, p
 
 TOLERANCE = 1e-4
 _MAX_DUAL_RATIO = 0.99  # beyond it the dual's coefficients are lost to rounding
+_DUAL_SAMPLES = 80  # once n × α is over this, active voxels are few enough to favour the primal
 
 
 @dataclass(frozen=True)
@@ -80,18 +81,18 @@ class TrainingSet:
         test_rows[:-1] = loadings @ self._test_rows[:-1]
         return rows, test_rows, loadings
 
+    def _is_rotated(self, l1_ratio: float) -> bool:
+        return l1_ratio == 0 and self.p > self.n
+
     def _solve(
-        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float
-    ) -> tuple[SparsePath, np.ndarray]:
-        wide = self.p > self.n
-        rows, test_rows = self.rows, self._test_rows
-        if wide and l1_ratio == 0:
-            rows, test_rows, _ = self._rotated
-        use_dual = wide and l1_ratio <= _MAX_DUAL_RATIO
+        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float, may_end: bool
+    ) -> SparsePath:
+        rows = self._rotated[0] if self._is_rotated(l1_ratio) else self.rows
+        use_dual = self.p > self.n and l1_ratio <= min(_MAX_DUAL_RATIO, _DUAL_SAMPLES / self.n)
         for solver in (dual_path, primal_path) if use_dual else (primal_path,):
-            path = solver(rows, y, lambdas, l1_ratio, tol)
-            if len(path[0]) == len(lambdas):
-                return path, predict(test_rows, *path[1:])[:, : self._n_test] + path[0][:, None]
+            path, converged = solver(rows, y, lambdas, l1_ratio, tol, may_end)
+            if converged:
+                return path
         raise UserError(
             f"The elastic net did not converge at the penalty {lambdas[len(path[0])]:.3g} "
             f"(l1_ratio {l1_ratio}, tol {tol:g}). Use larger penalties or a larger tol."
@@ -101,22 +102,29 @@ class TrainingSet:
         self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float = TOLERANCE
     ) -> np.ndarray:
         """Log odds of the test rows, (n_lambdas, n_test). y: (n_train,) floats, 0 and 1."""
-        return self._solve(y, lambdas, l1_ratio, tol)[1]
+        intercepts, *coefs = self._solve(y, lambdas, l1_ratio, tol, may_end=False)
+        rows = self._rotated[1] if self._is_rotated(l1_ratio) else self._test_rows
+        return predict(rows, *coefs)[:, : self._n_test] + intercepts[:, None]
 
     def fit(
-        self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float = TOLERANCE
-    ) -> tuple[np.ndarray, sparse.csr_array | np.ndarray, np.ndarray]:
-        """Intercepts and coefficients on X's scale, and the test rows' log odds, for each λ."""
-        (intercepts, starts, ids, values), odds = self._solve(y, lambdas, l1_ratio, tol)
+        self,
+        y: np.ndarray,
+        lambdas: np.ndarray,
+        l1_ratio: float,
+        tol: float = TOLERANCE,
+        may_end: bool = False,
+    ) -> tuple[np.ndarray, sparse.csr_array | np.ndarray]:
+        """Intercepts and coefficients on X's scale for each λ, or until glmnet would stop."""
+        intercepts, starts, ids, values = self._solve(y, lambdas, l1_ratio, tol, may_end)
         ids, values = ids[: starts[-1]], values[: starts[-1]]
-        if self.p > self.n and l1_ratio == 0:
+        if self._is_rotated(l1_ratio):
             loadings = self._rotated[2]
-            rotated = sparse.csr_array((values, ids, starts), (len(lambdas), len(loadings)))
+            rotated = sparse.csr_array((values, ids, starts), (len(intercepts), len(loadings)))
             coefs = rotated.toarray() @ (loadings * self.scale)
         else:
             parts = (values * self.scale.take(ids), ids, starts.astype(np.int32))
-            coefs = sparse.csr_array(parts, (len(lambdas), self.p))
-        return intercepts - coefs @ self.mean, coefs, odds
+            coefs = sparse.csr_array(parts, (len(intercepts), self.p))
+        return intercepts - coefs @ self.mean, coefs
 
 
 def lambda_sequence(
@@ -127,18 +135,7 @@ def lambda_sequence(
     return largest * min_ratio ** (np.arange(count) / max(count - 1, 1))
 
 
-def _useful_length(odds: np.ndarray, y: np.ndarray) -> int:
-    """Where glmnet ends a path: once the deviance is all but explained, or has stopped falling."""
-    wrong = odds * (1 - 2 * y)
-    loss = (np.maximum(wrong, 0) + np.log1p(np.exp(-np.abs(wrong)))).mean(axis=1)
-    share = y.mean()
-    explained = 1 + loss / (share * np.log(share) + (1 - share) * np.log(1 - share))
-    finished = (explained > 0.999) | (np.diff(explained, prepend=0) < 1e-5)
-    finished[:4] = False
-    return int(finished.argmax()) + 1 if finished.any() else len(odds)
-
-
-def as_problem(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _as_problem(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Check the shapes; return X as C-ordered floats, y as 0.0 and 1.0, and the two classes."""
     X, y = np.asarray(X), np.asarray(y)
     if X.ndim != 2 or y.shape != X.shape[:1] or X.size == 0:
@@ -170,7 +167,7 @@ def elastic_net_path(
     Without `lambdas`, the penalties fall to `lambda_min_ratio` of the largest (0.01 with fewer
     samples than features, else 0.0001), and the path ends early where glmnet's would.
     """
-    X, codes, classes = as_problem(X, y)
+    X, codes, classes = _as_problem(X, y)
     if not 0 <= l1_ratio <= 1:
         raise UserError(f"l1_ratio must be from 0 (ridge) to 1 (lasso), not {l1_ratio}.")
     training = TrainingSet(X, np.arange(len(X)))
@@ -185,7 +182,5 @@ def elastic_net_path(
         penalties = np.unique(np.asarray(lambdas, float))[::-1].copy()
         if not (len(penalties) and np.isfinite(penalties).all() and penalties[-1] > 0):
             raise UserError("lambdas must be one or more positive, finite numbers.")
-    intercepts, coefs, odds = training.fit(codes, penalties, float(l1_ratio), tol)
-    if lambdas is None and (length := _useful_length(odds, codes)) < len(penalties):
-        penalties, intercepts, coefs = penalties[:length], intercepts[:length], coefs[:length]
-    return ElasticNetPath(penalties, intercepts, coefs, classes)
+    intercepts, coefs = training.fit(codes, penalties, float(l1_ratio), tol, lambdas is None)
+    return ElasticNetPath(penalties[: len(intercepts)], intercepts, coefs, classes)

@@ -14,14 +14,16 @@ from voxcore.learning.elastic_net_rows import (
     appended,
     combine,
     invert,
-    kernel,
     new_path,
+    path_ends,
     select,
 )
 from voxcore.learning.elastic_net_screen import new_screen, rescreen
+from voxcore.learning.lanes import kernel
 
 _MAX_STEPS = 200
 _FLOOR = 0.05  # thousands of identical voxels add up their rounding to as much, in log odds
+_MANY = 1000  # with fewer active voxels, what rounding stalls is left to the primal to finish
 _BOLD_STEPS = 4  # overshooting a kink reveals the next active set, so early steps are not cut back
 _FEW = 4  # with under this many active voxels a sample, each one that changes alters the Hessian
 
@@ -99,9 +101,9 @@ def _patch_inverse(
 
 @kernel
 def dual_path(
-    rows: np.ndarray, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float
-) -> SparsePath:
-    """Solve each λ in turn. The intercepts end early if one fails to converge.
+    rows: np.ndarray, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float, may_end: bool
+) -> tuple[SparsePath, bool]:
+    """Solve each λ in turn, up to where glmnet stops if `may_end`. False if one did not converge.
 
     rows: (voxels + 1, padded samples), standardised. y: (samples,) of 0 and 1. l1_ratio < 1.
     tol bounds the weighted RMS difference between the two sets of log odds; half its square is
@@ -126,6 +128,7 @@ def dual_path(
     # An error that shrinks by less than this factor calls for a new inverse, at n³ to a step's n².
     slow, refresh = 0.2 if n <= 64 else 0.6, True
     intercepts, starts, ids, coefs = new_path(len(lambdas))
+    losses = np.empty(len(lambdas))
 
     for step in range(len(lambdas)):
         lam = lambdas[step]
@@ -165,6 +168,8 @@ def dual_path(
                 counted = weight[i] if abs(mismatch[i]) < 1 else total_weight
                 error += counted * mismatch[i] ** 2
             error = np.sqrt(error / total_weight)
+            if error >= tol and stalled and n_active < _MANY:
+                break
             if error < tol or (error < _FLOOR and stalled):
                 if attempt == 0 or not rescreen(rows, screen, residual, bar, scratch):
                     converged = True
@@ -218,7 +223,7 @@ def dual_path(
             _move(miss, sign, origin, change)
 
         if not converged:
-            return intercepts[:step], starts, ids, coefs
+            return (intercepts[:step], starts, ids, coefs), False
         intercepts[step] = intercept
         starts[step + 1] = starts[step] + n_active
         ids = appended(ids, starts[step], active, n_active)
@@ -226,4 +231,6 @@ def dual_path(
         for i in range(n):
             earlier[i] = latest[i]
             latest[i] = miss[i] / lam
-    return intercepts, starts, ids, coefs
+        if may_end and path_ends(fitted + intercept, y, losses, step):
+            break
+    return (intercepts[: step + 1], starts[: step + 2], ids, coefs), True

@@ -1,119 +1,34 @@
 """The inner loops of the elastic net, over voxels stored as short float32 rows.
 
 A voxel is one row of a C-ordered array, its samples padded with zeros to a multiple of `LANES`.
-Rows hold a few dozen numbers, too few for BLAS or for the compiler's own vectoriser to pay off, so
-the loops here name their eight-lane operations. LLVM maps those to whatever the processor has.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
+from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic, models, register_model
 
-LANES = 8
+from voxcore.learning.lanes import (
+    LANES,
+    aligned,
+    exceeds,
+    exp_of_minus,
+    kernel,
+    load,
+    spread,
+    store,
+    totals,
+    unsigned,
+    vector_log,
+)
+
 # Intercepts, then the coefficients in CSR form: row starts, voxel numbers, values.
 SparsePath = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-kernel = njit(cache=True, fastmath=True, error_model="numpy", nogil=True)
-
-_intrinsic: Any = intrinsic  # callers leave out the first argument, which mypy can't know
-_at = np.uint64  # an unsigned index spares numba's test for a negative one
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-
-
-class _Lanes(types.Type):
-    """Eight float32 values in one register."""
-
-
-_lanes = _Lanes("Lanes")
-
-
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
-
-
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), _VECTOR.as_pointer())
-
-
-@_intrinsic
-def _load(_: Any, array: Any, offset: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4, typ=_VECTOR)
-
-    return (_lanes(array, types.intp), emit) if array.dtype == types.float32 else None
-
-
-@_intrinsic
-def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
-
-    return (types.void(array, types.intp, _lanes), emit) if array.dtype == types.float32 else None
-
-
-@_intrinsic
-def _spread(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = _VECTOR(None)
-        for lane in range(LANES):
-            vector = builder.insert_element(vector, args[0], ir.IntType(32)(lane))
-        return vector
-
-    return _lanes(types.float32), emit
-
-
-@_intrinsic
-def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fadd(builder.fmul(args[0], args[1], flags=["fast"]), args[2], flags=["fast"])
-
-    return _lanes(_lanes, _lanes, _lanes), emit
-
-
-@_intrinsic
-def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """The sums of four vectors' lanes, in the first four lanes (and again in the last four)."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def fold(x: Any, y: Any, *orders: list[int]) -> Any:
-            kind = ir.VectorType(ir.IntType(32), LANES)
-            return builder.fadd(*(builder.shuffle_vector(x, y, kind(order)) for order in orders))
-
-        pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-        halves = fold(fold(*args[:2], *pairs), fold(*args[2:], *pairs), *pairs)
-        return fold(halves, halves, [0, 1, 2, 3, 4, 5, 6, 7], [4, 5, 6, 7, 0, 1, 2, 3])
-
-    return _lanes(_lanes, _lanes, _lanes, _lanes), emit
-
-
-@_intrinsic
-def _over(_: Any, value: Any, limit: Any) -> Any:
-    """A bit for each lane whose size is over the limit."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        above = builder.fcmp_ordered(">", args[0], args[1])
-        below = builder.fcmp_ordered("<", args[0], builder.fneg(args[1]))
-        bits = builder.bitcast(builder.or_(above, below), ir.IntType(LANES))
-        return builder.zext(bits, ir.IntType(64))
-
-    return types.uint64(_lanes, _lanes), emit
 
 
 def empty_rows(count: int, samples: int) -> np.ndarray:
-    """Room for `count` padded rows and a last one of zeros, starting on a cache line."""
-    width = -(-samples // LANES) * LANES
-    memory = np.empty((count + 1) * width + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    rows = memory[start : start + (count + 1) * width].reshape(count + 1, width)
-    rows[-1] = 0
-    if width > samples:
-        rows[:, samples:] = 0
+    """Room for `count` padded rows and a last one of zeros."""
+    rows = aligned(count + 1, -(-samples // LANES) * LANES)
+    rows[-1], rows[:, samples:] = 0, 0
     return rows
 
 
@@ -131,31 +46,33 @@ def select(
 
     Rows go four at a time, so both lists end in three spare entries that name the row of zeros.
     `products` gets the chosen rows' products, and needs room for count + LANES.
+    `chosen` may be `among` itself.
     """
-    width, limit, found = rows.shape[1], _spread(threshold), 0
+    width, limit, found = rows.shape[1], spread(threshold), 0
     # Hits gather as bits, 64 rows at a time. A branch or an unknown address would stall each row.
     for start in range(0, count, 64):
         hits = np.uint64(0)
         for place in range(0, min(64, count - start), 4):
             i, out = start + place, found + place
-            a, b, c, d = among[_at(i)], among[_at(i + 1)], among[_at(i + 2)], among[_at(i + 3)]
-            sum_a = sum_b = sum_c = sum_d = _spread(0.0)
+            a, b = among[unsigned(i)], among[unsigned(i + 1)]
+            c, d = among[unsigned(i + 2)], among[unsigned(i + 3)]
+            sum_a = sum_b = sum_c = sum_d = spread(0.0)
             column = 0
             while column < width:
-                part = _load(vector, column)
-                sum_a = _multiply_add(_load(rows, a * width + column), part, sum_a)
-                sum_b = _multiply_add(_load(rows, b * width + column), part, sum_b)
-                sum_c = _multiply_add(_load(rows, c * width + column), part, sum_c)
-                sum_d = _multiply_add(_load(rows, d * width + column), part, sum_d)
+                part = load(vector, column)
+                sum_a += load(rows, a * width + column) * part
+                sum_b += load(rows, b * width + column) * part
+                sum_c += load(rows, c * width + column) * part
+                sum_d += load(rows, d * width + column) * part
                 column += LANES
-            totals = _totals(sum_a, sum_b, sum_c, sum_d)
-            _store(products, out, totals)
-            hits |= (_over(totals, limit) & np.uint64(15)) << np.uint64(place)
+            sums = totals(sum_a, sum_b, sum_c, sum_d)
+            store(products, out, sums)
+            hits |= np.uint64(exceeds(sums, limit) & 15) << np.uint64(place)
         first = found
         while hits:
             place = np.intp(trailing_zeros(hits))  # type: ignore[assignment, call-arg]
-            chosen[_at(found)] = among[_at(start + place)]
-            products[_at(found)] = products[_at(first + place)]
+            chosen[unsigned(found)] = among[unsigned(start + place)]
+            products[unsigned(found)] = products[unsigned(first + place)]
             found += 1
             hits &= hits - np.uint64(1)
     for spare in range(3):
@@ -167,12 +84,11 @@ def select(
 def add_row(target: np.ndarray, i: int, weight: float, rows: np.ndarray, j: int) -> None:
     """target[i] += weight × rows[j]."""
     width = rows.shape[1]
-    factor = _spread(weight)
+    factor = spread(weight)
     column = 0
     while column < width:
-        old = _load(target, i * width + column)
-        new = _multiply_add(factor, _load(rows, j * width + column), old)
-        _store(target, i * width + column, new)
+        old = load(target, i * width + column)
+        store(target, i * width + column, old + factor * load(rows, j * width + column))
         column += LANES
 
 
@@ -183,18 +99,19 @@ def combine(
     """out = Σ weights[k] × rows[ids[k]] over start ≤ k < stop."""
     width = rows.shape[1]
     for column in range(0, width, LANES):
-        _store(out, column, _spread(0.0))
+        store(out, column, spread(0.0))
     while start + 4 <= stop:
-        k, k1, k2, k3 = _at(start), _at(start + 1), _at(start + 2), _at(start + 3)
+        k, k1 = unsigned(start), unsigned(start + 1)
+        k2, k3 = unsigned(start + 2), unsigned(start + 3)
         a, b, c, d = ids[k] * width, ids[k1] * width, ids[k2] * width, ids[k3] * width
-        times_a, times_b = _spread(weights[k]), _spread(weights[k1])
-        times_c, times_d = _spread(weights[k2]), _spread(weights[k3])
+        times_a, times_b = spread(weights[k]), spread(weights[k1])
+        times_c, times_d = spread(weights[k2]), spread(weights[k3])
         column = 0
         while column < width:
-            part = _multiply_add(times_a, _load(rows, a + column), _load(out, column))
-            part = _multiply_add(times_b, _load(rows, b + column), part)
-            part = _multiply_add(times_c, _load(rows, c + column), part)
-            _store(out, column, _multiply_add(times_d, _load(rows, d + column), part))
+            part = load(out, column) + times_a * load(rows, a + column)
+            part += times_b * load(rows, b + column)
+            part += times_c * load(rows, c + column)
+            store(out, column, part + times_d * load(rows, d + column))
             column += LANES
         start += 4
     for last in range(start, stop):
@@ -213,8 +130,7 @@ def invert(matrix: np.ndarray) -> None:
                 add_row(matrix, i, factor, matrix, k)
                 matrix[i, k] = factor
         for column in range(k * matrix.shape[1], (k + 1) * matrix.shape[1], LANES):
-            scaled = _multiply_add(_spread(pivot), _load(matrix, column), _spread(0.0))
-            _store(matrix, column, scaled)
+            store(matrix, column, spread(pivot) * load(matrix, column))
         matrix[k, k] = pivot
 
 
@@ -222,6 +138,20 @@ def invert(matrix: np.ndarray) -> None:
 def new_path(steps: int) -> SparsePath:
     starts = np.zeros(steps + 1, np.int64)
     return np.empty(steps), starts, np.empty(16384, np.int32), np.empty(16384, np.float32)
+
+
+@kernel
+def path_ends(odds: np.ndarray, y: np.ndarray, losses: np.ndarray, index: int) -> bool:
+    """Note a model's loss. glmnet stops once the deviance is all but explained, or hardly falls."""
+    chance, total, share = np.empty(len(y), np.float32), 0.0, 0.0
+    for i in range(len(y)):
+        chance[i] = abs(odds[i])
+    exp_of_minus(chance)
+    for i in range(len(y)):
+        total += max(odds[i] * (1 - 2 * y[i]), 0.0) + float(vector_log(np.float32(1) + chance[i]))
+        share += y[i] / len(y)
+    losses[index] = -total / len(y) / (share * np.log(share) + (1 - share) * np.log(1 - share))
+    return index >= 4 and (losses[index] < 1e-3 or losses[index - 1] - losses[index] < 1e-5)
 
 
 @kernel

@@ -18,7 +18,7 @@ from voxcore.learning.splits import Splits, balance, class_targets
 
 TOLERANCE = 1e-6  # in logits
 BATCH = 64  # fits iterated together: enough for a fast matrix product, few enough for the cache
-BLOCK = 512  # features centred at a time, so that they are multiplied while still in the cache
+BLOCK = 1024  # features centred at a time, so that they are multiplied while still in the cache
 
 
 @dataclass(frozen=True)

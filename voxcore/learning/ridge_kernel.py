@@ -15,10 +15,8 @@ Shapes: logits and pull are (fits, k, n), with k = 1 for two classes and else th
 import numpy as np
 from numba import njit
 
-from voxcore.learning.ridge_product import multiply
-
-FAST_MATH = {"contract", "reassoc", "nsz", "arcp", "nnan"}
-_kernel = njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+from voxcore.learning.lanes import exp_of_minus, kernel
+from voxcore.learning.small_product import multiply
 
 
 @njit(cache=True, nogil=True)
@@ -46,25 +44,7 @@ def centre_columns(
             centred[j] = (values[j] - origin[j] - mean[j]) * factor[j]
 
 
-@_kernel
-def _exp_of_minus(values: np.ndarray) -> None:
-    """exp(-x) in place, for x >= 0: a series and repeated squaring, which compile to SIMD."""
-    real = values.dtype.type
-    for i in range(values.size):
-        x = -min(values[i], real(40)) * real(1 / 32)
-        series = real(0)
-        if values.itemsize == 8:
-            for term in range(14, 6, -1):
-                series = (series + real(1)) * (x * real(1 / term))
-        for term in range(6, 0, -1):
-            series = (series + real(1)) * (x * real(1 / term))
-        power = series * (series + real(2)) + real(1)
-        for _ in range(4):
-            power *= power
-        values[i] = power
-
-
-@_kernel
+@kernel
 def _probabilities(logits: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
     """The logistic function (k = 1) or the softmax of one fit's (k, n) logits."""
     real = logits.dtype.type
@@ -72,7 +52,7 @@ def _probabilities(logits: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> 
     if k == 1:
         for i in range(n):
             scratch[i] = abs(logits[0, i])
-        _exp_of_minus(scratch)
+        exp_of_minus(scratch)
         for i in range(n):
             odds = scratch[i]
             out[0, i] = (real(1) if logits[0, i] > 0 else odds) / (real(1) + odds)
@@ -84,7 +64,7 @@ def _probabilities(logits: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> 
     for j in range(k):
         for i in range(n):
             out[j, i] = scratch[i] - logits[j, i]
-        _exp_of_minus(out[j])
+        exp_of_minus(out[j])
     scratch[:] = 0
     for j in range(k):
         for i in range(n):
@@ -94,7 +74,7 @@ def _probabilities(logits: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> 
             out[j, i] /= scratch[i]
 
 
-@_kernel
+@kernel
 def _loss_curvature(
     chance: np.ndarray, step: np.ndarray, weight: np.ndarray, scratch: np.ndarray
 ) -> float:
@@ -117,7 +97,7 @@ def _loss_curvature(
     return total
 
 
-@_kernel
+@kernel
 def descend(
     operator: np.ndarray,
     transposed: np.ndarray,
