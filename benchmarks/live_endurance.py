@@ -1,10 +1,10 @@
-"""Latency and memory of one run of 20,000 volumes (Linux; it needs 11 GB of disk)."""
+"""Latency and memory of one run of 20,000 volumes (it needs 11 GB of disk)."""
 
-import re
 import tempfile
 from pathlib import Path
 
 import pandas as pd
+import psutil
 
 from benchmarks.harness import Row, show
 from benchmarks.live_rig import TR, moving_head, serving, trained_model, trial_rows
@@ -14,11 +14,6 @@ from voxcore.wire import Event, Sender, Series, TaskStart, Volume
 VOLUMES = 20_000
 STRETCH = 2_000
 DISTINCT = 50
-
-
-def resident_mb(process: int) -> float:
-    status = Path(f"/proc/{process}/status").read_text(encoding="utf-8")
-    return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1024
 
 
 def measure() -> list[Row]:
@@ -38,7 +33,7 @@ def measure() -> list[Row]:
                 )
                 sender.flush(leaving=1)
                 if (index + 1) % STRETCH == 0:
-                    memory.append(resident_mb(service.pid))
+                    memory.append(psutil.Process(service.process.pid).memory_info().rss / 2**20)
             sender.flush()
         latency = pd.read_csv(name.path(out, "volumes.tsv"), sep="\t")["latency_ms"]
     assert len(latency) == VOLUMES

@@ -1,8 +1,5 @@
 """What the live benchmarks share: a moving head of any size, and a real service to send it to."""
 
-import signal
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +12,7 @@ from voxcore.bids.names import RunName
 from voxcore.bids.write import ensure_dataset, write_bold
 from voxcore.imaging import rigid_matrix
 from voxcore.tables import write_records
-from voxloop.processes import addresses_in
+from voxloop.processes import Command, addresses_in
 
 TR = 2.0
 CENTRE = np.array([0.0, -18.0, 12.0])
@@ -61,22 +58,15 @@ def trained_model(folder: Path, data: np.ndarray, affine: np.ndarray) -> Path:
     write_bold(name.path(bids, "bold.nii.gz"), data, affine, TR, {})
     rows = trial_rows(data.shape[3])
     write_records(name.path(bids, "events.tsv"), list(rows[0]), rows)
-    command = ["train", str(bids), str(folder / "model"), "--classes", "a", "b"]
-    subprocess.run([sys.executable, "-m", "voxloop", *command], check=True, capture_output=True)
+    with Command("train", bids, folder / "model", "--classes", "a", "b") as training:
+        training.wait()
     return folder / "model"
 
 
 @contextmanager
-def serving(out: Path, *options: object) -> Iterator[tuple[subprocess.Popen, list[str]]]:
+def serving(out: Path, *options: object) -> Iterator[tuple[Command, list[str]]]:
     """`voxloop serve` on a free port, and the addresses in its first line."""
-    command = ["serve", "--out", str(out), "--listen", "tcp://127.0.0.1:0", *map(str, options)]
-    with subprocess.Popen(
-        [sys.executable, "-m", "voxloop", *command], stdout=subprocess.PIPE, text=True
-    ) as service:
-        assert service.stdout is not None
-        try:
-            ready = next(line for line in service.stdout if line.startswith("ready"))
-            yield service, addresses_in(ready)
-        finally:
-            service.send_signal(signal.SIGINT)
-            service.communicate()
+    with Command("serve", "--out", out, "--listen", "tcp://127.0.0.1:0", *options) as service:
+        yield service, addresses_in(service.expect("ready"))
+        service.interrupt()
+        service.wait()

@@ -2,7 +2,7 @@
 
 Needs VOXLOOP_TEST_DATA. Each real series is drawn out to 30 volumes, a model is trained on it, and
 its files are written into the folder that the service watches, whose results are read from its
-socket. `--crowded` adds 100,000 old files; with `--long`, the feeder alone takes 20,000 volumes.
+socket. With `--long`, the feeder alone takes 20,000 volumes.
 """
 
 import json
@@ -15,6 +15,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from io import BytesIO
@@ -26,7 +27,7 @@ import numpy as np
 import pydicom
 import zmq
 
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, show, timed
 from realtime.convert import convert_export
 from realtime.running import feeding
 from realtime.service import Service
@@ -50,6 +51,12 @@ FORMATS = {  # the series, and its files a volume
     "Philips classic": ("r5_phantom", 9),
     "Philips PAR/REC dump": ("realtime_dump", 2),
     "NIfTI": ("b17_ax_int35", 0),
+}
+READ = {
+    "Siemens mosaic, 64×64×35": "b17_ax_int35",
+    "Siemens mosaic, 86×86×51": "e11_multiband",
+    "Siemens XA enhanced": "xa30_task",
+    "GE, one slice": "dv24_realtime_export",
 }
 Files = list[tuple[str, bytes]]
 rng = np.random.default_rng(0)
@@ -167,13 +174,8 @@ def _latency(job: str, run: list[Files], model: Model, folder: Path, into: Path)
     return Row(f"Last byte to result: {job}", float(np.median(times[0])), note=note)
 
 
-def _median_ms(job: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        job()
-        return 1000 * (time.perf_counter() - start)
-
-    return float(np.median([once() for _ in range(15)]))
+def _processor_ms(job: Callable[[], object], repeats: int = 50) -> float:
+    return timed(lambda: deque((job() for _ in range(repeats)), 0), repeats=3)[0] / repeats
 
 
 def _reading(job: str, name: str) -> Row:
@@ -185,8 +187,8 @@ def _reading(job: str, name: str) -> Row:
         wrapper = wrapper_from_file(path)
         return wrapper.get_data(), wrapper.affine
 
-    ours = _median_ms(lambda: read_file(path, settings))
-    return Row(f"Read one file: {job}", ours, peer="nibabel", theirs=_median_ms(peer))
+    ours = _processor_ms(lambda: read_file(path, settings))
+    return Row(f"Read one file: {job}", ours, peer="nibabel", theirs=_processor_ms(peer), target=2)
 
 
 @contextmanager
@@ -203,12 +205,10 @@ def measure() -> list[Row]:
             run = list(_drawn_out(name, count))
             (root := work / "watched").mkdir()
             rows.append(_latency(job, run, _model(run, work), root, root / "run"))
-    return rows + [
-        _reading(job, FORMATS[job][0]) for job in ("Siemens mosaic", "Siemens XA enhanced")
-    ]
+    return rows + _crowded() + [_reading(job, name) for job, name in READ.items()]
 
 
-def measure_crowded() -> list[Row]:
+def _crowded() -> list[Row]:
     rows, run = [], list(_drawn_out(*FORMATS["Siemens mosaic"]))
     for layout, size in (("in 1,000 folders", 100), ("in the same folder", OLD_FILES)):
         with _scratch() as work:
@@ -250,4 +250,4 @@ def measure_long(volumes: int = 20_000) -> list[Row]:
 
 
 if __name__ == "__main__":
-    show({"--long": measure_long, "--crowded": measure_crowded}.get(sys.argv[-1], measure)())
+    show(measure_long() if "--long" in sys.argv else measure())

@@ -101,6 +101,7 @@ class PynealSource:
 
     def _recall(self, path: Path) -> ScanMessage:
         volume = decode(path.read_bytes().split(b"\n", 1))
+        assert isinstance(volume, Volume)
         volume = volume.model_copy(update={"age": max(time.time() - int(path.name) / 1e9, 0)})
         self._replies[id(volume)] = b"", path
         return volume

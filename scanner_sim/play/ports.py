@@ -47,6 +47,9 @@ def _byte(code: str) -> bytes:
 
 
 class Pty:
+    _ours: int
+    _theirs: int
+
     def __init__(self) -> None:
         if sys.platform == "win32":
             raise UserError("Windows has no pty. Give --serial socket://127.0.0.1:5560 instead.")

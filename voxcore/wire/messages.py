@@ -189,7 +189,7 @@ def fills_in(new: np.ndarray, old: np.ndarray) -> bool:
     if new.shape != old.shape or np.count_nonzero(new) <= np.count_nonzero(old):
         return False
     # The writing may have stopped inside one voxel.
-    return np.count_nonzero((old != 0) & (old != new) & (old == old)) <= 1
+    return int(np.count_nonzero((old != 0) & (old != new) & ~np.isnan(old))) <= 1
 
 
 def _refuse_constant(name: str) -> None:

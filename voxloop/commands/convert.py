@@ -1,8 +1,9 @@
 """`voxloop convert`."""
 
+import logging
 from pathlib import Path
 
-from voxloop.commands.feed import ScannerOptions, show_remarks
+from voxloop.commands.feed import ScannerOptions
 
 
 def convert(
@@ -34,7 +35,8 @@ def convert(
     """
     from realtime.convert import convert_export
 
-    show_remarks()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("realtime").setLevel(logging.INFO)
     scans = convert_export(
         folder,
         out,

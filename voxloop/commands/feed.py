@@ -1,6 +1,5 @@
 """`voxloop feed`, and the options of every command that reads a scanner's files."""
 
-import logging
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,11 +46,6 @@ class ScannerOptions:
         return ExportSettings.load(**asdict(self))
 
 
-def show_remarks() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("realtime").setLevel(logging.INFO)
-
-
 def open_source(
     folder: Path | None, pyneal: str | None, scanner: ScannerOptions, since: float
 ) -> "VolumeSource":
@@ -87,15 +81,13 @@ def feed(
         In place of a folder, an address at which to listen for Pyneal's sender.
     """
     launched = time.time() - time.process_time()  # files may come while the libraries load
-    from realtime import feeder
-    from realtime.running import stop_signal
+    from realtime import feeder, running
 
-    show_remarks()
-    source = open_source(folder, pyneal, scanner, launched)
-    with stop_signal() as stop:
-        feeder.feed(
-            source, to, keys, stop, lambda: print(f"ready: sending to {to}", flush=True), patience=3
-        )
+    with running.terminal() as terminal:
+        source = open_source(folder, pyneal, scanner, launched)
+        with running.stop_signal() as stop:
+            ready = f"ready: sending to {to}"
+            feeder.feed(source, to, keys, stop, lambda: terminal.write(ready), patience=3)
 
 
 COMMANDS = [feed]
