@@ -15,7 +15,6 @@ from voxcore.errors import UserError
 _FAULTS: tuple[Any, ...] = (
     OSError,
     EOFError,
-    ValueError,  # as nibabel reports a slice past the end of the file
     zlib.error,
     isal_zlib.error,
     nib.filebasedimages.ImageFileError,
@@ -41,13 +40,6 @@ def open_image(path: Path | str) -> nib.Nifti1Image:
     if not isinstance(image, nib.Nifti1Image):
         raise UserError(f"{path} is not a NIfTI image. Convert it to .nii or .nii.gz.")
     return image
-
-
-def read_volume(path: Path, index: int) -> np.ndarray:
-    """One float32 (x, y, z) volume of a run; the file is read no further."""
-    stored = open_image(path).dataobj
-    with _reading(path):
-        return np.asarray(stored[..., index], np.float32)
 
 
 def read_voxels(path: Path | str, mask: np.ndarray | None = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from voxcore.bids import Run
 from voxcore.bids.events import find_column, label_names, match_labels
-from voxcore.bids.images import read_volume, read_voxels
+from voxcore.bids.images import stream_volumes
 from voxcore.errors import UserError, suggest
 from voxcore.imaging.realign import FWHM
 from voxcore.live.history import SETTLING
@@ -26,7 +26,7 @@ from voxcore.preset import Preset
 
 log = logging.getLogger(__name__)
 
-_MOST_RUNS_IN_MEMORY = 4
+_MOST_THREADS = 4  # each run in hand keeps minutes of signal
 
 
 def train(runs: Sequence[Run], preset: Preset, mask: Path | None = None) -> Model:
@@ -68,7 +68,7 @@ class Trainer:
             for person in people
         }
         with threadpool_limits(1):
-            lessons = Parallel(n_jobs=min(cpu_count(), _MOST_RUNS_IN_MEMORY), prefer="threads")(
+            lessons = Parallel(n_jobs=min(cpu_count(), _MOST_THREADS), prefer="threads")(
                 delayed(self._lesson)(run, spaces[run.name.subject], rows[run], background)
                 for run in runs
             )
@@ -146,18 +146,9 @@ def _require_classes(rows: dict[Run, list[Row]], preset: Preset) -> None:
 
 def _volumes(run: Run) -> Iterator[np.ndarray | None]:
     """The volumes as the scanner sent them: nothing mended with hindsight."""
-    echoes = [read_voxels(path) for path in _echo_paths(run)]
-    missing = set(run.missing_volumes)
-    for k in range(run.n_volumes):
-        yield None if k in missing else _stacked([each[..., k] for each in echoes])
-
-
-def _echo_paths(run: Run) -> list[Path]:
-    return [path for path, _ in run.echoes] or [run.path]
-
-
-def _stacked(echoes: list[np.ndarray]) -> np.ndarray:
-    return np.stack(echoes, -1) if len(echoes) > 1 else echoes[0]
+    paths, missing = [path for path, _ in run.echoes] or [run.path], set(run.missing_volumes)
+    for k, echoes in enumerate(zip(*map(stream_volumes, paths), strict=False)):
+        yield None if k in missing else np.stack(echoes, -1) if run.echoes else echoes[0]
 
 
 def _timing(run: Run) -> Timing:
@@ -170,7 +161,9 @@ def _timing(run: Run) -> Timing:
 
 def _reference(run: Run) -> np.ndarray:
     """The first volume whose contrast is surely steady, or else the last."""
-    present = sorted(set(range(run.n_volumes)) - set(run.missing_volumes))
-    index = next((k for k in present if k * run.tr >= 2 * SETTLING), present[-1])
-    echoes = [read_volume(path, index) for path in _echo_paths(run)]
-    return combine_echoes(_stacked(echoes), _timing(run).echo_times).copy(order="F")
+    for k, volume in enumerate(_volumes(run)):
+        if volume is not None:
+            chosen = volume
+            if k * run.tr >= 2 * SETTLING:
+                break
+    return combine_echoes(chosen, _timing(run).echo_times).copy(order="F")
