@@ -17,4 +17,4 @@ def how_to_install(extra: str) -> str:
     """Advice that names the libraries themselves, so it holds wherever voxloop came from."""
     declared = (line.partition(";") for line in requires("voxloop") or ())
     libraries = [f'"{library.strip()}"' for library, _, when in declared if f'"{extra}"' in when]
-    return f"Add the {extra} extra with: pip install {' '.join(libraries)}"
+    return f"Add the {extra} extra with `pip install {' '.join(libraries)}`."

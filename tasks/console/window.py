@@ -23,8 +23,8 @@ def _count_screens() -> int:
         return len(pyglet.canvas.get_display().get_screens())
     except pyglet.canvas.xlib.NoSuchDisplayException:
         raise UserError(
-            "there is no display to open the task's window on. Run this at the console, or "
-            "add --no-window for a simulated participant."
+            "there is no display to open the task's window on. Run this at the console. "
+            "For a simulated participant, `voxloop task` has --no-window."
         ) from None
 
 

@@ -66,7 +66,7 @@ def test_the_demo_without_a_display(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_named_by_its_libraries(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psychopy", None)
-    with pytest.raises(SystemExit, match=r'console extra with: pip install .*"psychopy-lib>='):
+    with pytest.raises(SystemExit, match=r'console extra with `pip install .*"psychopy-lib>='):
         main(["task", "suitcase", "--subject", "01", "--out", str(tmp_path)])
 
 
