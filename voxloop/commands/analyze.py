@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from voxcore.errors import UserError
+from voxloop.commands import Flag
 
 
 def analyze(
@@ -16,7 +17,7 @@ def analyze(
     out: Path,
     *,
     only: list[str] | None = None,
-    quick: Annotated[bool, Parameter(negative=())] = False,
+    quick: Flag = False,
     subjects: list[str] | None = None,
     permutations: int | None = None,
     repeats: int | None = None,

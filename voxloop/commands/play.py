@@ -7,8 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from voxcore.errors import UserError
-
-_Flag = Annotated[bool, Parameter(negative=())]
+from voxloop.commands import Flag
 
 
 def play(
@@ -19,7 +18,7 @@ def play(
     dicom: Path | None = None,
     speed: float = 1.0,
     serial: str | None = None,
-    keyboard: _Flag = False,
+    keyboard: Flag = False,
     listen: str | None = None,
     subject: str | None = None,
     run: int | None = None,
@@ -32,7 +31,7 @@ def play(
     fault_seed: int = 0,
     t1: bool | None = None,
     events: bool | None = None,
-    wait: _Flag = False,
+    wait: Flag = False,
     delay: float | None = None,
     site: Path | None = None,
     keys: Path | None = None,

@@ -8,8 +8,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from voxcore.errors import UserError
+from voxloop.commands import Flag
 from voxloop.commands.feed import ScannerOptions, open_source
-from voxloop.commands.train import DecodingOptions, Flag
+from voxloop.commands.train import DecodingOptions
 
 
 def serve(

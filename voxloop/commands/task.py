@@ -1,13 +1,10 @@
 """`voxloop task`"""
 
 from pathlib import Path
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 from voxcore.errors import UserError
-
-_Flag = Annotated[bool, Parameter(negative=())]
+from voxloop.commands import Flag
 
 
 def task(
@@ -29,8 +26,8 @@ def task(
     language: Literal["en", "zh"] | None = None,
     repeats: int | None = None,
     order: Literal["contraband-first", "search-first"] | None = None,
-    continuous: _Flag = False,
-    self_paced: _Flag = False,
+    continuous: Flag = False,
+    self_paced: Flag = False,
     runs: int | None = None,
     trials: int | None = None,
     seed: int | None = None,

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 
 from voxcore.errors import UserError
+from voxloop.commands import Flag
 
 if TYPE_CHECKING:
     from realtime.presets import Question
     from voxcore.bids import Run
     from voxcore.live.model import Model
-
-Flag = Annotated[bool, Parameter(negative=())]
 
 
 @Parameter(name="*", group="What to decode")
