@@ -11,6 +11,7 @@ DELAY = 4.0  # from the start of a stimulus until its response is near its peak
 SHORTEST_WINDOW = 4.0  # the width of the peak after a single brief event
 RESPONSE_LENGTH = 32.0
 _STEP = 0.02
+_LINGERING, _NOISE_MEMORY = 0.65, 6.0  # a share of the noise, and the seconds in which it fades
 
 
 def trial_windows(
@@ -66,6 +67,11 @@ def trial_regressors(onsets: np.ndarray, durations: np.ndarray, times: np.ndarra
     return np.interp(since, lags, integral) - np.interp(ended, lags, integral)
 
 
+def noise_correlation(lag: np.ndarray | float) -> np.ndarray:
+    """How alike a typical voxel's noise is in two volumes `lag` apart."""
+    return _LINGERING * np.exp(-lag / _NOISE_MEMORY)
+
+
 def separate_weights(target: np.ndarray, nuisance: np.ndarray) -> np.ndarray:
     """(volumes,) least-squares weights for `target`, fitted beside nuisance (volumes, k)."""
     unique = target - nuisance @ np.linalg.lstsq(nuisance, target, rcond=1e-8)[0]
@@ -82,10 +88,15 @@ def single_trial_weights(
     """(trials, n_volumes) weights of single-trial GLM estimates, for responses that overlap.
 
     Each trial is fitted beside one regressor for all the others, a constant, and `confounds`
-    (n_volumes, k): least squares separate (Mumford et al. 2012).
+    (n_volumes, k): least squares separate (Mumford et al. 2012), allowing for AR(1) noise.
     """
+    lingering = noise_correlation(tr)
     each = trial_regressors(onsets, durations, (np.arange(n_volumes) + 0.5) * tr)
-    shared = [np.ones(n_volumes)] if confounds is None else [np.ones(n_volumes), confounds]
+    shared = np.column_stack([np.ones(n_volumes), *([] if confounds is None else [confounds])])
+    for columns in (each, shared):
+        columns[1:] -= lingering * columns[:-1]
     total = each.sum(axis=1)
-    weights = [separate_weights(own, np.column_stack([total - own, *shared])) for own in each.T]
-    return np.reshape(weights, (-1, n_volumes))
+    fitted = [separate_weights(own, np.column_stack([total - own, shared])) for own in each.T]
+    weights = np.reshape(fitted, (-1, n_volumes))
+    weights[:, :-1] -= lingering * weights[:, 1:]  # back to the volumes as they are
+    return weights

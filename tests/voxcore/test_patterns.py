@@ -1,7 +1,13 @@
 import numpy as np
+from nilearn.glm import ARModel
 from nilearn.glm.first_level import compute_regressor
 
-from voxcore.patterns import single_trial_weights, trial_regressors, trial_weights
+from voxcore.patterns import (
+    noise_correlation,
+    single_trial_weights,
+    trial_regressors,
+    trial_weights,
+)
 
 
 def test_windows_share_out_the_volumes_that_they_cover():
@@ -27,4 +33,5 @@ def test_single_trial_weights_equal_a_fit_for_each_trial():
     found = single_trial_weights(onsets, durations, 2.0, 55, confounds) @ signal
     for trial, own in enumerate(each.T):
         design = np.column_stack([own, each.sum(axis=1) - own, np.ones(55), confounds])
-        np.testing.assert_allclose(found[trial], np.linalg.lstsq(design, signal)[0][0])
+        theirs = ARModel(design, np.array([noise_correlation(2.0)])).fit(signal).theta[0]
+        np.testing.assert_allclose(found[trial], theirs)

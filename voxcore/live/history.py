@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import float32, njit
 
-from voxcore.patterns import separate_weights
+from voxcore.patterns import noise_correlation, separate_weights
 
 SPAN = 160.0  # s of signal behind each trial's baseline
 LONGEST_WINDOW = 120.0
@@ -20,7 +20,6 @@ _DRIFT_SIZES = 0.8 / np.arange(1, 5)  # cosines of ½, 1, 1½ and 2 cycles a spa
 _MOTION_SIZE = 2.0  # per mm
 _OTHER_RESPONSE_SIZE = 1.0
 _OWN_RESPONSE_SIZE = 10.0
-_LINGERING, _NOISE_MEMORY = 0.65, 6.0  # noise correlates by this share times exp(-lag / memory)
 
 
 class History:
@@ -108,7 +107,7 @@ class History:
         root = np.sqrt(self._trust[slots])[:, None]
         # Noise that lingers from the volume before can be taken out. This is linear, so its
         # transpose carries the fitted weights back to the volumes as they are.
-        lingering = _LINGERING * np.exp(-np.diff(volumes) * self.tr / _NOISE_MEMORY)
+        lingering = noise_correlation(np.diff(volumes) * self.tr)
         weights = np.zeros((len(targets), self._size), np.float32)
         for row, target, other in zip(weights, targets, others, strict=True):
             design = np.column_stack(
