@@ -1,9 +1,7 @@
 """The naive Bayes searchlight against the best known NumPy method, scikit-learn and nilearn."""
 
-import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import nibabel as nib
 import numpy as np
@@ -12,20 +10,13 @@ from scipy import ndimage, sparse
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, show, timed
 from voxcore import atlas
 from voxcore.learning import searchlight, sphere_neighbours
 from voxcore.learning.metrics import permute_within
 from voxcore.learning.naive_bayes_searchlight import naive_bayes_searchlight
 
 SAMPLED_SPHERES = 100
-
-
-def timed(function: Callable, *arguments: Any) -> tuple[float, Any]:
-    """Processor time in ms, and the result."""
-    start = time.process_time()
-    result = function(*arguments)
-    return 1e3 * (time.process_time() - start), result
 
 
 def sparse_product(
@@ -57,9 +48,9 @@ def make_case(trials: int, runs: int) -> tuple:
     return X, y, groups, mask, affine
 
 
-def permutation_row(trials: int, permutations: int, target: float | None) -> Row:
-    X, y, groups, mask, _ = make_case(trials, 10)
-    spheres = sphere_neighbours(mask, 2)
+def permutation_row(trials: int, runs: int, radius: int, permutations: int) -> Row:
+    X, y, groups, mask, _ = make_case(trials, runs)
+    spheres = sphere_neighbours(mask, radius)
     stack = permute_within(y, groups, permutations, np.random.default_rng(1))
     naive_bayes_searchlight(X, stack[:2], groups, spheres)
     ours, maps = timed(naive_bayes_searchlight, X, stack, groups, spheres)
@@ -67,19 +58,20 @@ def permutation_row(trials: int, permutations: int, target: float | None) -> Row
     agreement = np.isclose([result for _, result in peer], maps[:20]).mean()
     assert agreement > 0.999
     return Row(
-        f"A map of {mask.sum():,} spheres, {trials} samples, over {permutations:,} permutations",
+        f"A map of {mask.sum():,} spheres of radius {radius}, {trials} samples, {runs} folds, "
+        f"over {permutations:,} permutations",
         ours / permutations,
         peer="NumPy sparse product",
         theirs=float(np.median([ms for ms, _ in peer])),
-        target=target,
-        note=f"{agreement:.4%} of spheres equal",
+        target=2,
+        note=f"{agreement:.4%} of spheres equal; the aim is 5×",
     )
 
 
 def single_call_rows() -> list[Row]:
     X, y, groups, mask, affine = make_case(20, 10)
-    ours = min(timed(searchlight, X, y, groups, mask, 2, "gnb")[0] for _ in range(3))
-    accuracy, spheres = searchlight(X, y, groups, mask, 2, "gnb"), sphere_neighbours(mask, 2)
+    ours, accuracy = timed(searchlight, X, y, groups, mask, 2, "gnb", repeats=3)
+    spheres = sphere_neighbours(mask, 2)
     sample = np.linspace(0, mask.sum() - 1, SAMPLED_SPHERES).astype(int)
     scale, folds = mask.sum() / SAMPLED_SPHERES, LeaveOneGroupOut()
 
@@ -111,8 +103,10 @@ def single_call_rows() -> list[Row]:
     ]
 
 
-def measure() -> list[Row]:
-    return [permutation_row(20, 1000, 2), permutation_row(200, 128, 2), *single_call_rows()]
+def measure() -> Iterator[Row]:
+    for case in (20, 10, 2, 1000), (200, 10, 2, 128), (48, 4, 3, 128):
+        yield permutation_row(*case)
+    yield from single_call_rows()
 
 
 if __name__ == "__main__":

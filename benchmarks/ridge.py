@@ -7,9 +7,8 @@ are CPU time. The real data needs VOXLOOP_TEST_DATA.
 """
 
 import os
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.preprocessing import scale
 
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, show, timed
 from offline_analysis.studies.faces.patterns import clean
 from voxcore.bids import find_runs
 from voxcore.imaging import Smoother
@@ -32,12 +31,6 @@ from voxcore.learning.splits import Splits
 TRIALS, VOXELS, FOLDS, REPEATS, C = 236, 23_000, 10, 20, 2.0
 TOLERANCES = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # scikit-learn's default comes first
 SPHERES = 30
-
-
-def timed(job: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.process_time()
-    result = job()
-    return 1000 * (time.process_time() - start), result
 
 
 def datasets() -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
@@ -104,7 +97,7 @@ def validation(name: str, X: np.ndarray, y: np.ndarray, published: bool) -> Row:
         prepare = scale if published else np.asarray
         return timed(lambda: peer_decisions(prepare(X), y, folds[0], tol=tolerance, max_iter=1000))
 
-    our_time, decision = timed(ours)
+    our_time, decision = timed(ours, repeats=2)
     default_time, default = theirs(TOLERANCES[0])
     for tolerance in TOLERANCES[1:]:
         their_time, answer = theirs(tolerance)
@@ -134,7 +127,7 @@ def searchlight(name: str, X: np.ndarray, y: np.ndarray, mask: np.ndarray, publi
     X, spheres = standardized(X[:, used], scale=published), spheres[:, used]
     folds = make_folds(published, 1)[0]
     splits = Splits.from_folds(y, folds)
-    our_time, _ = timed(lambda: logistic_scores(X, splits, spheres, C))
+    our_time, _ = timed(logistic_scores, X, splits, spheres, C, repeats=3)
     model, cv = LogisticRegression(C=C), PredefinedSplit(folds)
     their_time, _ = timed(lambda: search_light(X, y, model, spheres.tolil(), cv=cv, n_jobs=1))
     some = [X[:, spheres[[k]].indices] for k in range(10)]
@@ -154,21 +147,17 @@ def searchlight(name: str, X: np.ndarray, y: np.ndarray, mask: np.ndarray, publi
     )
 
 
-def measure() -> list[Row]:
+def measure() -> Iterator[Row]:
     small, labels = np.random.default_rng(0).random((20, 100), np.float32), np.arange(20) % 2
     folds = np.arange(20) // 4
     cross_validate_ridge(gram_matrix(small), labels, folds)  # loads the compiled kernels
     logistic_scores(small, Splits.from_folds(labels, folds), sphere_neighbours(np.ones(100), 3), C)
-    rows = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the peers' notes on convergence and precision
         for name, X, y, mask in datasets():
             for published in (False, True):
-                rows += [
-                    validation(name, X, y, published),
-                    searchlight(name, X, y, mask, published),
-                ]
-    return sorted(rows, key=lambda row: row.peer, reverse=True)
+                yield validation(name, X, y, published)
+                yield searchlight(name, X, y, mask, published)
 
 
 if __name__ == "__main__":
