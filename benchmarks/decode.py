@@ -18,13 +18,17 @@ PERMUTATIONS = 1000
 HAXBY = ["face", "house", "cat", "shoe", "bottle", "chair", "scissors", "scrambledpix"]
 
 
-def plain_script(root: str, permutations: str, delay: str, mask: str, *classes: str) -> None:
+def plain_script(
+    root: str, permutations: str, delay: str, mask: str, voxels: str, *classes: str
+) -> None:
     """Block means of detrended z-scores, and the same classifier as ours. It does not realign."""
     import numpy as np
     import pandas as pd
     from nilearn.maskers import NiftiMasker
+    from sklearn.feature_selection import SelectKBest
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import LeaveOneGroupOut, permutation_test_score
+    from sklearn.pipeline import make_pipeline
 
     images = sorted(Path(root).glob("sub-*/func/*_bold.nii.gz"))
     masker = NiftiMasker(mask or None, standardize="zscore_sample", detrend=True)
@@ -41,9 +45,10 @@ def plain_script(root: str, permutations: str, delay: str, mask: str, *classes: 
             )
             y.append(event.trial_type)
             runs.append(run)
+    model = LogisticRegression(max_iter=1000)
     start = time.perf_counter()
     accuracy, _, _ = permutation_test_score(
-        LogisticRegression(max_iter=1000),
+        make_pipeline(SelectKBest(k=int(voxels)), model) if voxels else model,
         np.array(X),
         y,
         groups=runs,
@@ -72,12 +77,15 @@ def measure(sampled: int = 20) -> list[Row]:
     haxby, pydecnef = data / "haxby_slice", data / "pydecnef"
     mask = haxby / "sourcedata" / "mask.nii.gz"
     as_given = ["--window", 0, 22.5, "--mask", mask]
+    living = ["living", "non_living"]
     jobs = [
-        ("Haxby slice, 2 classes", haxby, HAXBY[:2], as_given, (0, mask)),
-        ("Haxby slice, 8 classes", haxby, HAXBY, as_given, (0, mask)),
-        ("pyDecNef, whole brain", pydecnef, ["living", "non_living"], ["--no-realign"], (4, "")),
+        ("Haxby slice, 2 classes", haxby, HAXBY[:2], as_given, (0, mask, "")),
+        ("Haxby slice, 8 classes", haxby, HAXBY, as_given, (0, mask, "")),
+        ("pyDecNef, whole brain", pydecnef, living, ["--no-realign"], (4, "", "")),
+        ("pyDecNef, 500 voxels", pydecnef, living, ["--no-realign", "--voxels", 500], (4, "", 500)),
     ]
-    _ours(haxby, "--classes", *HAXBY[:3], "--permutations", 2)  # numba compiles once, ever
+    for options in ([], ["--voxels", 50]):  # numba compiles once, ever
+        _ours(haxby, "--classes", *HAXBY[:3], "--permutations", 2, *options)
     rows = []
     for job, root, classes, options, plain in jobs:
         ours, accuracy = _ours(root, "--classes", *classes, *options)

@@ -1,5 +1,9 @@
-"""How often `decode` finds an effect in autocorrelated noise, from files to p-value."""
+"""How often `decode` finds an effect in autocorrelated noise, from files to p-value.
 
+`python -m benchmarks.decode_null [DATA_SETS]`; each fixed design gets twice as many.
+"""
+
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,14 +38,14 @@ def _row(design: str, results: pd.DataFrame) -> Row:
     return Row(f"Null data: {design}", 100 * (results["p_value"] < 0.05).mean(), "%", note=note)
 
 
-def by_design(datasets: int = 400) -> Iterator[Row]:
+def by_design(datasets: int) -> Iterator[Row]:
     """Each design is fixed, and only the noise is drawn anew."""
     for design, (data, options) in DESIGNS.items():
         with tempfile.TemporaryDirectory() as folder:
             yield _row(design, null_results(Path(folder), datasets, data, options))
 
 
-def one_by_one(datasets: int = 200) -> Iterator[Row]:
+def one_by_one(datasets: int) -> Iterator[Row]:
     """Separate data sets, each with its own random order of trials."""
     summaries, clusters = [], []
     for seed in range(datasets):
@@ -60,9 +64,9 @@ def one_by_one(datasets: int = 200) -> Iterator[Row]:
     yield Row("Null data: searchlight", 100 * np.mean(clusters), "%", note="have any cluster")
 
 
-def measure() -> list[Row]:
-    return [*one_by_one(), *by_design()]
+def measure(datasets: int = 100) -> list[Row]:
+    return [*one_by_one(datasets), *by_design(2 * datasets)]
 
 
 if __name__ == "__main__":
-    show(measure())
+    show(measure(*map(int, sys.argv[1:])))

@@ -1,8 +1,9 @@
 """Hits against correct rejections for one simulated person, from files to table.
 
 The peer is a plain nilearn and scikit-learn script that runs both forms with 20 repeats. Both
-sides get 10 permutations, not 200, to keep it short. It spares the peer the outlier trials, the
-matching of response times and the report. Times are CPU time.
+sides get 10 permutations, not 200, and a fifth of the peer's validations are timed and scaled, to
+keep it short. It spares the peer the outlier trials, the matching of response times and the report.
+Times are CPU time.
 """
 
 import tempfile
@@ -26,10 +27,12 @@ from scanner_sim import write_cohort
 from voxcore import atlas
 from voxcore.learning.metrics import permute_within
 
-REPEATS, PERMUTATIONS = 20, 10
+REPEATS, PERMUTATIONS, SCALE = 20, 10, 5
 
 
-def plain_script(bids: Path) -> dict[str, np.floating]:
+def plain_script(bids: Path) -> tuple[float, dict[str, np.floating]]:
+    """Seconds for the whole job, and each form's AUC."""
+    start = time.process_time()
     shape, affine = atlas.mni_grid(4)
     labels = atlas.label_image(shape, affine, 3)
     mask = (labels > 0) & ~np.isin(labels, atlas.region_labels(["motor", "cerebellum"]))
@@ -70,13 +73,14 @@ def plain_script(bids: Path) -> dict[str, np.floating]:
         )
         return roc_auc_score(y[rows], decision)
 
-    return {
-        "unbiased": np.mean([score(y, False) for _ in range(REPEATS)]),
-        "published": np.mean([score(y, True) for _ in range(REPEATS)]),
-        "null": np.mean(
-            [score(each, False) for each in permute_within(y, runs, PERMUTATIONS, rng)]
-        ),
+    loaded = time.process_time()
+    aucs = {
+        "unbiased": np.mean([score(y, False) for _ in range(REPEATS // SCALE)]),
+        "published": np.mean([score(y, True) for _ in range(REPEATS // SCALE)]),
     }
+    for shuffled in permute_within(y, runs, PERMUTATIONS // SCALE, rng):
+        score(shuffled, False)
+    return loaded - start + SCALE * (time.process_time() - loaded), aucs
 
 
 def measure() -> list[Row]:
@@ -94,12 +98,11 @@ def measure() -> list[Row]:
         start = time.process_time()
         results = analyze("faces", bids, Path(folder, "out"), **how)
         middle = time.process_time()
-        theirs = plain_script(bids)
-        end = time.process_time()
+        seconds, theirs = plain_script(bids)
     ours = results[results["measure"] == "auc"].set_index("method")["value"]
     note = "; ".join(f"{form} AUC {ours[form]:.3f} and {theirs[form]:.3f}" for form in ours.index)
     job = "faces, hit-vs-cr, files to table"
-    return [Row(job, middle - start, "s", "plain script", end - middle, 5, note)]
+    return [Row(job, middle - start, "s", "plain script", seconds, 5, note)]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ scaled up; ours runs in full.
 """
 
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,7 @@ from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import scale
 
 from benchmarks.glmnet_peer import brain_like, run_r
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, show, timed
 from offline_analysis.cache import Cache
 from offline_analysis.jobs import Workers
 from offline_analysis.studies.runner import analyze
@@ -36,9 +35,7 @@ SERIAL = Workers(1, quiet=True)
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+    return timed(work)[0] / 1000
 
 
 def _published_procedure() -> Row:

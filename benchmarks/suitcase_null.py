@@ -63,7 +63,7 @@ def _people_differ() -> list[Row]:
     ]
 
 
-def measure(cohorts: int = 10) -> list[Row]:
+def measure(cohorts: int = 5) -> list[Row]:
     found = np.concatenate([_cohort(seed) for seed in range(cohorts)]).T
     rows = []
     for method, areas, p in (("unbiased", *found[:2]), ("published", *found[2:])):

@@ -26,7 +26,7 @@ from voxcore.errors import UserError
 from voxcore.report import CHANCE_LINE, PALETTE, Report, new_figure, png
 from voxcore.tables import write_table
 
-COARSER = 2  # than the paper's voxels, by default: an eighth as many, and much the same power
+COARSER = 2  # than the paper's voxels, by default: an eighth as many
 # CPU seconds to simulate and analyse one volume, and each voxel of its grid, on a 2020s core
 _VOLUME_SECONDS, _VOXEL_SECONDS = 6e-4, 3.5e-8
 
@@ -232,16 +232,21 @@ def _write(out: Path, table: pd.DataFrame, tests: pd.DataFrame, first: Cohort) -
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     (out / "power.png").write_bytes(picture := png(figure))
 
-    test = f"the unbiased {first.headline.analysis}" if first.headline else "decoding its preset"
+    test = f"the unbiased “{first.headline.analysis}” analysis" if first.headline else "decoding"
     settings = {key: getattr(first, key) for key in ("seed", "resolution", "permutations")}
     report = Report(
         f"Power of {first.study}", f"Detection is p ≤ {ALPHA} in {test}.", True, settings
     )
     report.warn("An effect of 1 is set from a published result, and those tend to be too large.")
+    if first.resolution > (mm := get_paradigm(first.study).acquisition.mni_mm):
+        report.warn(
+            f"Voxels of {first.resolution:g} mm make this approximate. Before settling on a "
+            f"design, run it alone with --resolution {mm:g}."
+        )
     section = report.section("Chance of detection")
     section.figure(picture, "Bars are 95% Wilson intervals. The dashed lines mark 5% and 80%.")
     measure = first.headline.rows["measure"] if first.headline else "accuracy"
-    section.table(table, f"The mean value is that of `{measure}`, over the cohorts.")
+    section.table(table, f"The mean value is that of the {measure}, over the cohorts.")
     for why, count in tests.loc[tests["why"] != "", "why"].value_counts().items():
         report.exclude(f"{count} analyses", why)
     report.method(

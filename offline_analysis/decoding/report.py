@@ -48,8 +48,8 @@ def make_report(result: Result, chosen: dict) -> Report:
     section = report.section("Accuracy")
     section.figure(
         _overview(result),
-        "Left: accuracy against that of permuted labels. Middle: each held-out part; the dashed "
-        "line is chance. Right: how each class's trials were predicted.",
+        "Left: accuracy (line) against that of permuted labels. Middle: each held-out part; the "
+        "dashed line is chance. Right: how each class's trials were predicted.",
     )
     if motion := summary["motion_alone"]:
         tested = "" if motion["p_value"] is None else f" (p = {format_p(motion['p_value'])})"
@@ -62,7 +62,7 @@ def make_report(result: Result, chosen: dict) -> Report:
         section.figure(
             _regions(result), "Accuracy with 95% intervals. Orange: p < 0.05 over all regions."
         )
-        section.table(result.regions, "Regions. p_corrected is family-wise.")
+        section.table(result.regions, "Regions. The corrected p is family-wise.")
     _add_searchlights(report, result)
     _add_patterns(report, result)
     for sentence in _methods(result):
@@ -81,7 +81,8 @@ def _overview(result: Result) -> "Figure":
         edges = np.arange(values[1:].min() - step / 2, values[1:].max() + width, width)
         null.stairs(np.histogram(values[1:], edges)[0], edges, fill=True, color="#aab3bd")
     null.axvline(values[0], color=PALETTE[1], linewidth=2)
-    null.set(xlabel="Balanced accuracy", ylabel="Permutations", xlim=(0, 1.02))
+    null.set(xlabel="Balanced accuracy", ylabel="Permutations")
+    null.margins(x=0.15)
 
     by_person = len(result.people) > 1
     scores = (result.people if by_person else result.folds)["accuracy"]
@@ -182,7 +183,7 @@ def _add_patterns(report: Report, result: Result) -> None:
     for name, pattern, mask, owner in drawn:
         columns = min(len(pattern), 4) if min(mask.shape) == 1 else 1
         rows = -(-len(pattern) // columns)
-        figure, axes = new_figure(rows, columns, size=(10, 1.9 * rows), squeeze=False)
+        figure, axes = new_figure(rows, columns, size=(10, 1.7 * rows), squeeze=False)
         for index, panel in enumerate(axes.flat):
             panel.set_axis_off()
             if index < len(pattern):

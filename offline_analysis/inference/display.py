@@ -115,6 +115,7 @@ def draw_map(
     else:
         turned = nib.as_closest_canonical(nib.Nifti1Image(background.astype(np.float32), affine))
         anatomy = np.nan_to_num(turned.dataobj)
+        anatomy = np.minimum(anatomy, np.quantile(anatomy, 0.995))  # a few voxels are very bright
 
     def strip(source: np.ndarray) -> np.ndarray:
         return np.concatenate([source[:, :, k] for k in slices]).T

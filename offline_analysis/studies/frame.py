@@ -53,6 +53,7 @@ class Study:
     options: type[Options] = Options
     quick: Mapping[str, Any] = field(default_factory=dict)
     paper_values: Mapping[tuple, float] = field(default_factory=dict)
+    level: str = "{}"  # how the report words a result's level
 
     @property
     def task(self) -> str:

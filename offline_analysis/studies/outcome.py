@@ -83,7 +83,7 @@ def results_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(columns)).astype(numbers)
 
 
-def fill_report(report: Report, outcomes: Sequence[Outcome]) -> None:
+def fill_report(report: Report, outcomes: Sequence[Outcome], level: str) -> None:
     """Add a summary beside the paper's values, then a section for each analysis."""
     if quick := [outcome.analysis for outcome in outcomes if outcome.quick]:
         which = "" if len(quick) == len(outcomes) else f" ({', '.join(quick)})"
@@ -104,14 +104,15 @@ def fill_report(report: Report, outcomes: Sequence[Outcome]) -> None:
             "last column is what the paper reported for its own participants.",
         )
         section.table(
-            _tidy(summary), "Results that the paper also reports. Long lists are further down."
+            _tidy(summary, level),
+            "Results that the paper also reports. Long lists are further down.",
         )
         section.blocks[-1]["folded"] = False  # the first thing that a reader looks for
     for outcome in outcomes:
-        _add_section(report, outcome)
+        _add_section(report, outcome, level)
 
 
-def _add_section(report: Report, outcome: Outcome) -> None:
+def _add_section(report: Report, outcome: Outcome, level: str) -> None:
     section = report.section(outcome.analysis)
     if outcome.not_run:
         section.text(f"Not run: {outcome.not_run}")
@@ -119,7 +120,7 @@ def _add_section(report: Report, outcome: Outcome) -> None:
         section.text(f"Run earlier, with {', '.join(own)}.")
     section.blocks.extend(outcome.blocks)
     if outcome.rows:
-        table = _tidy(_side_by_side(results_table([outcome]))).drop(columns="analysis")
+        table = _tidy(_side_by_side(results_table([outcome])), level).drop(columns="analysis")
         section.table(table, f"Group results. The analysis took {outcome.seconds:.1f} s.")
     report.headlines.extend(outcome.headlines)
     report.include(
@@ -145,9 +146,10 @@ def _side_by_side(results: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(list(merged.values()), columns=KEY_COLUMNS + values)
 
 
-def _tidy(table: pd.DataFrame) -> pd.DataFrame:
+def _tidy(table: pd.DataFrame, level: str) -> pd.DataFrame:
     """Group, region and level in one column, and no column that nothing fills."""
-    parts = table[["group", "region", "level"]].to_numpy()
+    levels = [own and level.format(own) for own in table["level"]]
+    parts = zip(table["group"], table["region"], levels, strict=True)
     table = table.drop(columns=["region", "level"]).rename(columns={"group": "of"})
     table["of"] = [", ".join(filter(None, row)) for row in parts]
     return table.loc[:, (table.notna() & table.ne("")).any()]

@@ -64,7 +64,9 @@ def analyze(
         data=fingerprint(found),
         simulated=any(run.simulated for run in found),
         quick=quick,
-        settings=options.model_dump(mode="json"),
+        # Folder names can identify people, so only the names of files are kept.
+        settings=options.model_dump(mode="json")
+        | {name: value.name for name, value in options if isinstance(value, Path)},
         notes=[note for run in found for note in run.notes],
     )
     outcomes = read_outcomes(out)
@@ -164,6 +166,6 @@ def _write(context: Context, by_name: Mapping[str, Outcome]) -> pd.DataFrame:
         simulated=context.outcome.simulated,
         settings={"study": study.name, "quick": context.outcome.quick, **context.outcome.settings},
     )
-    fill_report(report, outcomes)
+    fill_report(report, outcomes, study.level)
     report.write(context.out / "report.html")
     return results

@@ -34,6 +34,7 @@ _PAIRED = (  # the differences that the paper tests
 
 def classifier_settings(context: Context) -> dict[str, Any]:
     options = context.options
+    cohort(context)  # its methods come first
     context.methods(
         f"Ridge logistic regression (λ = {options.penalty:g}) classified trials within each "
         f"person. Classes were made equal by {options.repeats} random draws, and each draw's "

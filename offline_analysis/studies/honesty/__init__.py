@@ -34,6 +34,7 @@ STUDIES = [
             ("univariate", "clusters"): 0,
             **{("searchlight", "clusters", "", "", t): n for t, n in _CLUSTERS_BY_TIME.items()},
         },
+        level="at {} s",
     ),
     Study(
         "honesty-slow",
@@ -55,5 +56,6 @@ STUDIES = [
                 for region, value in zip(_BEST_REGIONS, values, strict=True)
             },
         },
+        level="{} averaged",
     ),
 ]

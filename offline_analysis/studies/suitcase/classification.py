@@ -136,7 +136,9 @@ def _report_survival(context: Context, contrast: Contrast, result: _Result, stem
     strong = np.unique(clusters[np.abs(survival) >= _PEAK_SURVIVAL])
     shown = np.where(np.isin(clusters, strong), survival, 0)
     title = stem.replace("_", ", ")
-    if drawn:
+    if drawn and not shown.any():
+        context.text(f"{title}: no voxel is used by half of the fits.")
+    elif drawn:
         source = f" (the paper's {contrast.figure})" if contrast.figure else ""
         caption = (
             f"{title}: the share of {len(result.scores.tests)} fits that use each voxel{source}. "
@@ -180,7 +182,7 @@ def _describe_methods(context: Context, contrast: Contrast) -> None:
     if contrast.has_matched_form:
         context.methods(
             "Only carried trials count, and people carry one suitcase mostly when there are few "
-            "guards, so the `matched` rows use trials with the same search risks in both classes."
+            "guards, so the matched rows use trials with the same search risks in both classes."
         )
 
 

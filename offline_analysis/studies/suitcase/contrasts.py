@@ -9,7 +9,7 @@ _WHY = (
     "The published folds split a person's two maps, so each test map's twin is in training under "
     "the other label, which can drag the AUC below 0.5; α and λ are chosen on the folds "
     "that are scored, which lifts it. The unbiased folds keep people whole and tune inside them. "
-    "The `matched` rows use trials with the same search risks in both classes."
+    "The matched rows use trials with the same search risks in both classes."
 )
 _WHY_CONTROL = (
     "The published modulator is centred within each condition, so it can't remove a difference "
