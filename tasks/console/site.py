@@ -118,8 +118,8 @@ def site_tables(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(
-            f"{path} is not a TOML file: {error}. Text needs quotes, and a Windows path single ones: "
-            "'C:\\faces'."
+            f"{path} is not a TOML file: {error}. Text needs quotes, and a Windows path single "
+            "ones: 'C:\\faces'."
         ) from None
 
 
