@@ -201,11 +201,12 @@ def classify(context: Context) -> None:
     if not results:
         raise NotPossible(f"No group has {MIN_PEOPLE} people with trials in both classes.")
     for group in GROUPS:
-        if missing := [form for form in forms if (group, form) not in results]:
-            context.warn(
-                f"{name}: the {group} group has fewer than {MIN_PEOPLE} people with trials in "
-                f"both classes, so it has no result ({', '.join(missing)})."
-            )
+        missing = [form for form in forms if (group, form) not in results]
+        too_few = f"the {group} group has fewer than {MIN_PEOPLE} people with both classes"
+        if missing == forms:  # worded alike for every analysis, so that the report says it once
+            context.warn(f"Wherever {too_few}, it has no result.")
+        elif missing:
+            context.warn(f"{name}: {too_few}, so it has no result ({', '.join(missing)}).")
     for (group, form), result in results.items():
         _report_scores(context, result.scores, group, form)
     if context.brief:
