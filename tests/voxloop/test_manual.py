@@ -1,11 +1,11 @@
 """Every command in the manual's code blocks is run, page by page, on tiny simulated data."""
 
-import ast
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -13,6 +13,8 @@ from realtime.sources.settings import ExportSettings
 from scanner_sim import write_cohort
 from tasks.console.site import read_site
 from tasks.console.wiring import wire
+from tasks.schedule import Options
+from tests.realtime.rig import serving
 from tests.voxloop.manual import (
     PAGES,
     Reader,
@@ -120,14 +122,31 @@ def test_every_command_parses_as_it_stands(page):
 
 
 @every_page
-def test_site_files_are_valid_and_examples_import_what_exists(page, tmp_path):
+def test_site_files_are_valid(page, tmp_path):
     for text in blocks(page, "toml"):
         (site := tmp_path / "site.toml").write_text(text, "utf-8")
         assert wire(read_site(site)).buttons and ExportSettings.load(site)
-    for text in blocks(page, "python"):
-        for line in ast.parse(text).body:
-            if isinstance(line, ast.Import | ast.ImportFrom):
-                exec(ast.unparse(line), {})
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_examples_run(page, belongings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if study := {"analyze": "honesty-slow", "preprocess": "faces"}.get(page.stem):
+        options = Options(runs=4, trials=8)
+        write_cohort(study, Path("bids"), 2, 0, 4, "mni", resolution=12, options=options)
+    else:
+        shutil.copytree(belongings / "BIDS", "bids")
+    X, y = np.random.default_rng(0).normal(size=(24, 27)), np.arange(24) % 2
+    folds, mask = np.arange(24) // 6, np.ones((3, 3, 3), bool)
+    names = {"X": X, "new_X": X, "y": y, "labels": y, "folds": folds, "groups": folds, "mask": mask}
+    with serving(tmp_path / "served") as service:
+        for text in blocks(page, "python"):
+            here = text.replace("tcp://127.0.0.1:5555", service.receiver.address)
+            exec(here.replace("jobs=4", "jobs=1"), names)
+    if '"out"' in text:
+        assert Path("out", "report.html").exists()
 
 
 @every_page
