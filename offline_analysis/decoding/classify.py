@@ -19,7 +19,9 @@ INNER_FOLDS = 5
 UNEVEN = 1.25  # the ratio of class sizes from which the boundary is placed with care
 _TOLERANCE = 1e-4  # in logits
 _TIE_BREAK = 1e-4
-_TRIALS_A_JOB = 500_000  # over its labellings; fixed, so that results don't depend on workers
+# Labellings in a job: fixed, so that results don't depend on workers. Those of a job share a Gram
+# matrix, unless each selects its own voxels.
+_SHARING, _SELECTING = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def _jobs(key: str, problem: Problem) -> Iterator[Job]:
     for fold, train in enumerate(problem.folds.train):
         sharing.setdefault(train.tobytes(), []).append(fold)
     selects = any(model.voxels for model in problem.models)
-    step = 128 if selects else int(np.clip(_TRIALS_A_JOB // len(problem.X), 256, 1024))
+    step = _SELECTING if selects else _SHARING
     for folds in sharing.values():
         for start in range(0, len(problem.labellings), step):
             yield key, tuple(folds), start, start + step

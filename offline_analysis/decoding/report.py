@@ -202,7 +202,8 @@ def _pattern_methods(settings: Settings, has_motion: bool) -> list[str]:
         confounds = ("six head-motion parameters",) * has_motion
     if settings.estimator == "glm":
         estimate = (
-            "estimated by a GLM of its own, with the canonical response (least squares separate)"
+            "estimated by a GLM of its own, with the canonical response (least squares separate), "
+            "after AR(1) prewhitening"
         )
     elif settings.window:
         estimate = "the mean from {:g} to {:g} s after its onset".format(*settings.window)
