@@ -29,7 +29,7 @@ def main(names: list[str]) -> int:
             traceback.print_exception(error.__cause__ or error)
             failures.append(f"{name} did not finish: {error!r}")
         print(f"\n{name} took {time.perf_counter() - start:.0f} s.", flush=True)
-    met = sum(row.met for row in judged)
+    met = sum(bool(row.met) for row in judged)
     if judged:
         print(f"\n## {met} of {len(judged)} targets met\n")
         show(judged)

@@ -247,6 +247,7 @@ JOBS: dict[str, Job] = {
 
 
 def measure(jobs: Sequence[str] = (), sizes: Sequence[str] = SIZES) -> Iterator[Row]:
+    failures = []
     with tempfile.TemporaryDirectory() as shared:
         for name in jobs or JOBS:
             for size in sizes:
@@ -254,8 +255,10 @@ def measure(jobs: Sequence[str] = (), sizes: Sequence[str] = SIZES) -> Iterator[
                     try:
                         yield from JOBS[name](SIZES.index(size), Path(shared), Path(own, "out"))
                     except Exception as error:
-                        said = str(error).strip().rpartition("\n")[2]
-                        yield Row(f"{name}, {size}", float("nan"), "s", note=f"FAILED: {said}")
+                        error.add_note(f"In the job {name}, at the size {size}.")
+                        failures.append(error)
+    if failures:
+        raise ExceptionGroup("Some jobs failed", failures)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def glmnet_paths(
 ) -> list[tuple[ElasticNetPath, float]]:
     """For each (X, y, α): glmnet's path and its best CPU time in seconds, by one start of R."""
     code = [load_glmnet(thresh)]
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for k, (X, y, alpha) in enumerate(cases):
         arrays |= {f"X{k}": X, f"y{k}": y}
         code.append(f"""

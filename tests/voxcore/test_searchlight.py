@@ -7,8 +7,8 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict, cross_v
 
 from voxcore.errors import UserError
 from voxcore.learning import cross_validate_ridge, gram_matrix, searchlight, sphere_neighbours
-from voxcore.learning.small_product import multiply
 from voxcore.learning.searchlight_logistic import decisions_by_set
+from voxcore.learning.small_product import multiply
 from voxcore.learning.splits import Splits
 
 MASK = np.random.default_rng(0).random((6, 5, 5)) < 0.85
