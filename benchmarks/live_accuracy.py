@@ -2,8 +2,8 @@
 
     python -m benchmarks.live_accuracy [PEOPLE [STUDY ...]]
 
-Both sides get the same raw runs and the preset's mask, and leave one run out. Live is the causal
-pipeline with default settings; offline is `voxloop decode` with the same smoothing.
+Both sides get all the raw runs of the design and the preset's mask, and leave one run out. Live is
+the causal pipeline with default settings; offline is `voxloop decode` with the same smoothing.
 """
 
 import sys
@@ -22,19 +22,17 @@ from voxcore.live.training import train
 from voxloop.demo import write_preset_mask
 
 STUDIES = ("faces", "suitcase", "honesty-fast", "honesty-slow")
-RUNS = (1, 2, 3, 4)
+SEED = 1  # the pipeline's settings were chosen on people of seed 0
 RESOLUTION = 4.0  # mm
 
 
 def areas(study: str, subject: str, effect: float) -> tuple[float, float]:
     """One person's live and offline AUC; offline is not run without an effect."""
-    person = Participant(study, subject, effect=effect, resolution=RESOLUTION)
+    person = Participant(study, subject, SEED, effect, resolution=RESOLUTION)
     preset = person.paradigm.preset
     with tempfile.TemporaryDirectory() as folder:
         bids, mask = Path(folder, "bids"), Path(folder, "mask.nii.gz")
-        write_cohort(
-            study, bids, [subject], 0, effect, resolution=RESOLUTION, only_runs=RUNS, t1=False
-        )
+        write_cohort(study, bids, [subject], SEED, effect, resolution=RESOLUTION, t1=False)
         write_preset_mask(person, mask)
         live = train(find_runs(bids), preset, mask).about["validation"]["auc"]
         if not effect:
@@ -43,7 +41,7 @@ def areas(study: str, subject: str, effect: float) -> tuple[float, float]:
         return live, decode(bids, workers=Workers(1, quiet=True), **settings).summary["auc"]
 
 
-def measure(people: int = 3, studies: tuple[str, ...] = STUDIES) -> list[Row]:
+def measure(people: int = 2, studies: tuple[str, ...] = STUDIES) -> list[Row]:
     subjects = [f"{2 * k + 2:02d}" for k in range(people)]  # even: the search-first group
     rows = []
     for study in studies:
