@@ -183,3 +183,13 @@ def test_the_estimator_fits_scikit_learns_model():
 def test_estimator_checks(estimator, check, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     check(estimator)
+
+
+def test_ridge_is_exact_at_penalties_far_apart():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 100)), np.arange(30) % 3 == 0
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    path = elastic_net_path(X, y, 0, lambdas=[1e4, 1, 1e-3])
+    for penalty, odds in zip(path.lambdas, path.decision_function(X).T, strict=True):
+        theirs = LogisticRegression(C=1 / (30 * penalty), tol=1e-12, solver="newton-cholesky")
+        np.testing.assert_allclose(odds, theirs.fit(X, y).decision_function(X), atol=1e-3)

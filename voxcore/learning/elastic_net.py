@@ -17,11 +17,20 @@ from scipy import sparse
 from voxcore.errors import UserError
 from voxcore.learning.elastic_net_dual import dual_path
 from voxcore.learning.elastic_net_primal import primal_path
-from voxcore.learning.elastic_net_rows import SparsePath, empty_rows, moments, predict, standardise
+from voxcore.learning.elastic_net_rows import (
+    SparsePath,
+    empty_rows,
+    moments,
+    path_ends,
+    predict,
+    standardise,
+)
+from voxcore.learning.ridge import RidgeFits, fit_ridge
 
 TOLERANCE = 1e-4
 _MAX_DUAL_RATIO = 0.99  # beyond it the dual's coefficients are lost to rounding
 _DUAL_SAMPLES = 80  # once n × α is over this, active voxels are few enough to favour the primal
+_RIDGE_BAND = 101  # the widest ratio of penalties that one preconditioner serves well
 
 
 @dataclass(frozen=True)
@@ -66,31 +75,33 @@ class TrainingSet:
         return np.abs(residual @ self.rows[:, : self.n].T).max(axis=-1).astype(float) / self.n
 
     @cached_property
-    def _rotated(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Ridge is blind to rotation, so at most n principal components can stand for the voxels.
-
-        Returns their training rows, their test rows and their loadings (components, voxels).
-        """
+    def _products(self) -> tuple[np.ndarray, np.ndarray]:
+        """Inner products of the training rows with themselves, and with the test rows."""
         voxels = self.rows[:-1, : self.n].astype(float)
-        variances, axes = np.linalg.eigh(voxels.T @ voxels)
-        kept = variances > 1e-10 * variances[-1]
-        lengths, axes = np.sqrt(variances[kept]), axes[:, kept]
-        loadings = (axes / lengths).T @ voxels.T
-        rows, test_rows = empty_rows(len(lengths), self.n), empty_rows(len(lengths), self._n_test)
-        rows[:-1, : self.n] = (axes * lengths).T
-        test_rows[:-1] = loadings @ self._test_rows[:-1]
-        return rows, test_rows, loadings
+        gram = voxels.T @ voxels
+        if self._test_rows is self.rows:
+            return gram, gram
+        return gram, voxels.T @ self._test_rows[:-1, : self._n_test]
 
-    def _is_rotated(self, l1_ratio: float) -> bool:
+    def _is_wide_ridge(self, l1_ratio: float) -> bool:
         return l1_ratio == 0 and self.p > self.n
+
+    def _ridge(self, y: np.ndarray, lambdas: np.ndarray, tol: float) -> RidgeFits:
+        """Penalties are solved together: a larger one is the same as less weight on each sample."""
+        bands = np.log(lambdas[0] / lambdas) // np.log(_RIDGE_BAND)
+        parts = []
+        for band in np.split(lambdas, np.flatnonzero(np.diff(bands)) + 1):
+            weights, C = np.outer(band[-1] / band, np.ones(self.n)), 1 / (self.n * band[-1])
+            fits = fit_ridge(self._products[0], y.astype(int), weights, C, tol * weights[0, 0])
+            parts.append((fits.decision, fits.dual, fits.intercept))
+        return RidgeFits(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _solve(
         self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float, may_end: bool
     ) -> SparsePath:
-        rows = self._rotated[0] if self._is_rotated(l1_ratio) else self.rows
         use_dual = self.p > self.n and l1_ratio <= min(_MAX_DUAL_RATIO, _DUAL_SAMPLES / self.n)
         for solver in (dual_path, primal_path) if use_dual else (primal_path,):
-            path, converged = solver(rows, y, lambdas, l1_ratio, tol, may_end)
+            path, converged = solver(self.rows, y, lambdas, l1_ratio, tol, may_end)
             if converged:
                 return path
         raise UserError(
@@ -102,9 +113,11 @@ class TrainingSet:
         self, y: np.ndarray, lambdas: np.ndarray, l1_ratio: float, tol: float = TOLERANCE
     ) -> np.ndarray:
         """Log odds of the test rows, (n_lambdas, n_test). y: (n_train,) floats, 0 and 1."""
+        if self._is_wide_ridge(l1_ratio):
+            fits = self._ridge(y, lambdas, tol)
+            return fits.dual @ self._products[1] + fits.intercept[:, None]
         intercepts, *coefs = self._solve(y, lambdas, l1_ratio, tol, may_end=False)
-        rows = self._rotated[1] if self._is_rotated(l1_ratio) else self._test_rows
-        return predict(rows, *coefs)[:, : self._n_test] + intercepts[:, None]
+        return predict(self._test_rows, *coefs)[:, : self._n_test] + intercepts[:, None]
 
     def fit(
         self,
@@ -115,13 +128,15 @@ class TrainingSet:
         may_end: bool = False,
     ) -> tuple[np.ndarray, sparse.csr_array | np.ndarray]:
         """Intercepts and coefficients on X's scale for each λ, or until glmnet would stop."""
-        intercepts, starts, ids, values = self._solve(y, lambdas, l1_ratio, tol, may_end)
-        ids, values = ids[: starts[-1]], values[: starts[-1]]
-        if self._is_rotated(l1_ratio):
-            loadings = self._rotated[2]
-            rotated = sparse.csr_array((values, ids, starts), (len(intercepts), len(loadings)))
-            coefs = rotated.toarray() @ (loadings * self.scale)
+        if self._is_wide_ridge(l1_ratio):
+            fits, losses = self._ridge(y, lambdas, tol), np.empty(len(lambdas))
+            ends = (k + 1 for k, odds in enumerate(fits.decision) if path_ends(odds, y, losses, k))
+            kept = slice(next(ends, None) if may_end else None)
+            intercepts = fits.intercept[kept]
+            coefs = fits.dual[kept] @ (self.rows[:-1, : self.n].T * self.scale)
         else:
+            intercepts, starts, ids, values = self._solve(y, lambdas, l1_ratio, tol, may_end)
+            ids, values = ids[: starts[-1]], values[: starts[-1]]
             parts = (values * self.scale.take(ids), ids, starts.astype(np.int32))
             coefs = sparse.csr_array(parts, (len(intercepts), self.p))
         return intercepts - coefs @ self.mean, coefs
