@@ -12,6 +12,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 from voxcore.learning import fit_ridge, gram_matrix
+from voxcore.learning.splits import balance
 
 MIN_TRIALS = 2  # of each class
 # All voxels, weighted by a power of their mean squared response, and the odds on each beforehand.
@@ -101,6 +102,7 @@ class _Candidates:
     def fit(self, training: np.ndarray) -> list[_Fit]:
         member = (self.labels == np.arange(self.labels.max() + 1)[:, None]) & training
         labels = self.labels[training]
+        weights = _balance(labels)
         rank = np.argsort(np.argsort(-self._separation(member), kind="stable"))
         selected = [(rank < n, gram_matrix(self.centred[:, rank < n])) for n in self._counts]
         fits = []
@@ -109,7 +111,7 @@ class _Candidates:
             rows = gram[training]
             own = rows[:, training]
             for penalty in _PENALTIES:
-                dual = fit_ridge(own, labels, _balance(labels), penalty / size).dual[0]
+                dual = fit_ridge(own, labels, weights, penalty / size).dual[0]
                 if len(member) == 2:
                     dual = np.outer(dual, [-0.5, 0.5])
                 logits = rows.T @ dual
@@ -135,8 +137,7 @@ def _steady_power(patterns: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _balance(labels: np.ndarray) -> np.ndarray:
     """Trial weights of mean 1 that give each class the same total."""
-    sizes = np.bincount(labels)
-    return len(labels) / len(sizes) / sizes[labels]
+    return balance(labels, np.ones((1, len(labels))))[0]
 
 
 def _inner_folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
